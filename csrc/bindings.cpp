@@ -1,0 +1,72 @@
+// The Python module msamp._kernels._C.
+//
+// Tensors arrive as addresses, so that nothing links against libtorch and one wheel serves every
+// torch. msamp._kernels checks sizes, dtypes and strides before it calls.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <optional>
+#include <tuple>
+
+#include "dispatch.h"
+
+namespace py = pybind11;
+
+namespace msamp {
+namespace {
+
+using ValuesArg = std::tuple<uintptr_t, int>;
+using CodedArg = std::tuple<uintptr_t, uintptr_t, int64_t, int64_t, int64_t, int, int64_t>;
+using SeedArg = std::optional<uint32_t>;
+
+Values values_from(const ValuesArg& arg) {
+  const auto [data, dtype] = arg;
+  return {reinterpret_cast<void*>(data), static_cast<Dtype>(dtype)};
+}
+
+Coded coded_from(const CodedArg& arg) {
+  const auto [codes, scales, rows, codes_stride, scales_stride, format, block_size] = arg;
+  return {reinterpret_cast<uint8_t*>(codes),
+          reinterpret_cast<float*>(scales),
+          rows,
+          codes_stride,
+          scales_stride,
+          static_cast<Format>(format),
+          block_size};
+}
+
+Rounding rounding_from(SeedArg seed) { return {seed.has_value(), seed.value_or(0)}; }
+
+// A kernel that computes no scale may be cut anywhere; this keeps the cuts on cache lines.
+constexpr int64_t kAnyBlock = 64;
+
+void encode(const std::string& isa, int threads, int64_t count, ValuesArg values, ValuesArg minus,
+            CodedArg target, SeedArg seed, bool keep_scales) {
+  const EncodeJob job{values_from(values), values_from(minus), coded_from(target),
+                      rounding_from(seed), keep_scales};
+  run(kernels_for(isa).encode, job, count, keep_scales ? kAnyBlock : job.target.block_size,
+      threads);
+}
+
+void decode(const std::string& isa, int threads, int64_t count, CodedArg source, float weight,
+            ValuesArg target, bool add) {
+  const DecodeJob job{coded_from(source), weight, values_from(target), add};
+  run(kernels_for(isa).decode, job, count, kAnyBlock, threads);
+}
+
+void recode(const std::string& isa, int threads, int64_t count, CodedArg source, float weight,
+            CodedArg target, SeedArg seed) {
+  const RecodeJob job{coded_from(source), weight, coded_from(target), rounding_from(seed)};
+  run(kernels_for(isa).recode, job, count, job.target.block_size, threads);
+}
+
+}  // namespace
+}  // namespace msamp
+
+PYBIND11_MODULE(_C, module) {
+  const py::call_guard<py::gil_scoped_release> without_gil;
+  module.def("instruction_sets", &msamp::instruction_sets);
+  module.def("encode", &msamp::encode, without_gil);
+  module.def("decode", &msamp::decode, without_gil);
+  module.def("recode", &msamp::recode, without_gil);
+}

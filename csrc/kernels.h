@@ -1,0 +1,82 @@
+// What the kernels take, and the table of them that each instruction set fills in.
+#pragma once
+
+#include <cstdint>
+
+namespace msamp {
+
+enum class Dtype { kFloat32, kBFloat16, kFloat16 };
+enum class Format { kE4M3, kE5M2 };
+
+// A contiguous run of real numbers.
+struct Values {
+  void* data;
+  Dtype dtype;
+};
+
+// Rows of FP8 codes, where real = code * scale of its block. Strides count elements.
+struct Coded {
+  uint8_t* codes;
+  float* scales;
+  int64_t rows;
+  int64_t codes_stride;
+  int64_t scales_stride;
+  Format format;
+  int64_t block_size;
+};
+
+// Value i of a stochastic run takes its random bits from `seed + i`.
+struct Rounding {
+  bool stochastic;
+  uint32_t seed;
+};
+
+// target = values - minus, where `minus.data` may be null.
+struct EncodeJob {
+  Values values;
+  Values minus;
+  Coded target;
+  Rounding rounding;
+  bool keep_scales;  // Use the target's scales rather than compute them.
+};
+
+// target = (or +=) weight * the sum of the source's rows.
+struct DecodeJob {
+  Coded source;
+  float weight;
+  Values target;
+  bool add;
+};
+
+// target = weight * the sum of the source's rows, with new scales.
+struct RecodeJob {
+  Coded source;
+  float weight;
+  Coded target;
+  Rounding rounding;
+};
+
+// Kernels work through a run in strips, which stay in the L1 cache between their steps.
+constexpr int64_t kStripValues = 1024;
+constexpr int64_t kStripBlocks = 8;
+
+// The length of a strip of whole blocks: one block if that is longer than `kStripValues`.
+static constexpr int64_t strip_size(int64_t block_size) {
+  const int64_t blocks = kStripValues / block_size;
+  return block_size * (blocks < 1 ? 1 : blocks > kStripBlocks ? kStripBlocks : blocks);
+}
+
+// Each kernel handles values [begin, end). One that computes scales gets whole blocks. `tile` has
+// room for a strip.
+struct Kernels {
+  void (*encode)(const EncodeJob&, int64_t begin, int64_t end, float* tile);
+  void (*decode)(const DecodeJob&, int64_t begin, int64_t end, float* tile);
+  void (*recode)(const RecodeJob&, int64_t begin, int64_t end, float* tile);
+};
+
+extern const Kernels kPortableKernels;
+#ifdef MSAMP_HAS_AVX2
+extern const Kernels kAvx2Kernels;
+#endif
+
+}  // namespace msamp

@@ -1,0 +1,109 @@
+// One lane in plain C++: the portable path, and the tail of every vector loop.
+//
+// A set of lanes has a float type F, an unsigned type U, C++'s operators on both, and the
+// functions below.
+#pragma once
+
+#include <cstring>
+
+#include "formats.h"
+
+namespace msamp {
+namespace {
+
+// FP8 codes before they are packed: seven bits of magnitude, and a sign in bit 31.
+template <class U>
+struct Code {
+  U magnitude;
+  U sign;
+};
+
+struct Scalar {
+  using F = float;
+  using U = uint32_t;
+  static constexpr int kWidth = 1;
+
+  static U bits(F value) {
+    U result;
+    std::memcpy(&result, &value, sizeof result);
+    return result;
+  }
+  static F floats(U value) {
+    F result;
+    std::memcpy(&result, &value, sizeof result);
+    return result;
+  }
+  static U splat(uint32_t value) { return value; }
+  static U count_from(uint32_t first) { return first; }
+  static U min(U a, U b) { return a < b ? a : b; }
+  static U max(U a, U b) { return a > b ? a : b; }
+  static uint32_t largest(U value) { return value; }
+  static U truncate(F value) { return static_cast<U>(static_cast<int32_t>(value)); }
+
+  static F load(const float* from) { return *from; }
+  static F load(const BFloat16* from) { return floats(U{from->bits} << 16); }
+  static F load(const Float16* from) {
+    return widen<Float16>(from->bits & 0x7FFFu, U{from->bits} << 16);
+  }
+
+  static void store(float* to, F value) { *to = value; }
+  static void store(BFloat16* to, F value) {
+    to->bits = static_cast<uint16_t>(nearest_bfloat16<Scalar>(value));
+  }
+  static void store(Float16* to, F value) {
+    // The code after the largest finite one, which 65536 gets, is infinity.
+    const U code = nearest_code<Float16, Scalar>(min(bits(value) & ~kSignBit, bits(65536.0f)));
+    to->bits =
+        static_cast<uint16_t>(value == value ? code | (bits(value) & kSignBit) >> 16 : 0x7E00);
+  }
+
+  // Calls `use(lanes, i, values)` with code * scale, for all of `count` codes.
+  template <class Fmt, class Use>
+  static void for_decoded(const uint8_t* codes, int64_t count, float scale, Use use) {
+    for (int64_t i = 0; i < count; ++i) {
+      use(Scalar{}, i, widen<Fmt>(codes[i] & 0x7Fu, U{codes[i]} << 24) * scale);
+    }
+  }
+
+  // Stores `count` codes. `make(lanes, i)` gives those from i on.
+  template <class Make>
+  static void store_codes(uint8_t* to, int64_t count, Make make) {
+    for (int64_t i = 0; i < count; ++i) {
+      const auto code = make(Scalar{}, i);
+      to[i] = static_cast<uint8_t>(code.magnitude | (code.sign & kSignBit) >> 24);
+    }
+  }
+
+  // Stores the codes nearest to values * factor, which must be within the format's range.
+  template <class Fmt>
+  static void store_nearest(uint8_t* to, const float* values, int64_t count, float factor) {
+    store_codes(to, count, [=](Scalar, int64_t i) {
+      const U scaled = bits(values[i] * factor);
+      return Code<U>{nearest_code<Fmt, Scalar>(scaled & ~kSignBit), scaled};
+    });
+  }
+
+ private:
+  template <class Fmt>
+  static F widen(U code, U sign) {
+    // A subnormal is read as the smallest normal plus itself, which keeps float32's own slow
+    // subnormals out of it.
+    const bool subnormal = code < (1u << Fmt::kMantissaBits);
+    const U shifted = (code << Fmt::kDroppedBits) + Fmt::kMinNormalBits;
+    const U finite = bits(floats(shifted - (subnormal ? 0u : 1u << 23)) -
+                          floats(subnormal ? Fmt::kMinNormalBits : 0u));
+    const U special = Fmt::kHasInfinity && code == Fmt::kMaxCode + 1 ? kInfinityBits : kNanBits;
+    return floats((code > Fmt::kMaxCode ? special : finite) | (sign & kSignBit));
+  }
+};
+
+// Calls `body(lanes, i)` over [0, count): with `L` for whole vectors, then with `Scalar`.
+template <class L, class Body>
+inline void for_lanes(int64_t count, Body body) {
+  int64_t i = 0;
+  for (; i + L::kWidth <= count; i += L::kWidth) body(L{}, i);
+  for (; i < count; ++i) body(Scalar{}, i);
+}
+
+}  // namespace
+}  // namespace msamp

@@ -1,0 +1,119 @@
+"""The number formats, and the recipe that says how to use one."""
+
+import enum
+import math
+from dataclasses import dataclass
+
+import torch
+
+FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+"""What the kernels encode from and decode to."""
+
+
+@dataclass(frozen=True)
+class Format:
+    """An 8-bit floating-point format."""
+
+    name: str
+    dtype: torch.dtype
+    mantissa_bits: int
+    bias: int
+    max: float
+    max_code: int
+    """The code of `max`. The next one is infinity, or NaN in a format that has no infinity."""
+
+
+FORMATS = {
+    "e4m3": Format("e4m3", torch.float8_e4m3fn, mantissa_bits=3, bias=7, max=448.0, max_code=0x7E),
+    "e5m2": Format("e5m2", torch.float8_e5m2, mantissa_bits=2, bias=15, max=57344.0, max_code=0x7B),
+}
+
+
+class QType(enum.Enum):
+    """How a `ScalingTensor` stores its values. The members are reached through `Dtypes`."""
+
+    kfloat8_e4m3 = "e4m3"
+    kfloat8_e5m2 = "e5m2"
+    kfloat16 = "float16"
+    kbfloat16 = "bfloat16"
+    kfloat32 = "float32"
+
+    def __repr__(self) -> str:
+        return f"Dtypes.{self.name}"
+
+    __str__ = __repr__
+
+
+class Dtypes:
+    """The storage types, under MS-AMP's names."""
+
+    kfloat8_e4m3 = QType.kfloat8_e4m3
+    kfloat8_e5m2 = QType.kfloat8_e5m2
+    kfloat16 = QType.kfloat16
+    kbfloat16 = QType.kbfloat16
+    kfloat32 = QType.kfloat32
+
+    @staticmethod
+    def is_fp8_qtype(qtype: object) -> bool:
+        """Return whether `qtype` is one of the FP8 types."""
+        return isinstance(qtype, QType) and qtype.value in FORMATS
+
+    @staticmethod
+    def get_dtype_from_qtype(qtype: QType) -> torch.dtype:
+        """Return the dtype of a tensor that stores `qtype`: uint8 for FP8."""
+        check_qtype(qtype)
+        dtype: torch.dtype = torch.uint8 if qtype.value in FORMATS else getattr(torch, qtype.value)
+        return dtype
+
+
+def check_qtype(qtype: object) -> None:
+    """Raise unless `qtype` is a member of `Dtypes`."""
+    if not isinstance(qtype, QType):
+        raise TypeError(f"qtype must be one of {list(QType)}, but got {qtype!r}")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How values are rounded to FP8.
+
+    Args:
+        format: "e4m3" (more precision) or "e5m2" (more range).
+        block_size: How many consecutive values share a scale. None: one scale for the tensor.
+        rounding: "nearest" (ties to even), or "stochastic", seeded from torch's CPU generator.
+        min_numel: A collective on fewer values than this travels exact.
+    """
+
+    format: str = "e4m3"
+    block_size: int | None = 128
+    rounding: str = "nearest"
+    min_numel: int = 2048
+
+    def __post_init__(self) -> None:
+        _check_choice("format", self.format, tuple(FORMATS))
+        _check_choice("rounding", self.rounding, ("nearest", "stochastic"))
+        if self.block_size is not None:
+            _check_count("block_size", self.block_size, least=1)
+        _check_count("min_numel", self.min_numel, least=0)
+
+
+def check_recipe(recipe: object) -> None:
+    """Raise unless `recipe` is a `Recipe`."""
+    if not isinstance(recipe, Recipe):
+        raise TypeError(f"recipe must be an msamp.Recipe, but got {recipe!r}")
+
+
+def block_count(numel: int, block_size: int | None) -> int:
+    """Return how many scales `numel` values have."""
+    return 1 if block_size is None else math.ceil(numel / block_size)
+
+
+def _check_choice(field: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"Recipe expects {field} to be one of {choices}, but got {value!r}")
+
+
+def _check_count(field: str, value: object, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"Recipe expects {field} to be an integer, but got {value!r}")
+    if value < least:
+        raise ValueError(f"Recipe expects {field} to be at least {least}, but got {value}")

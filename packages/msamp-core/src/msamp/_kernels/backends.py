@@ -1,0 +1,39 @@
+"""Chooses the back end that runs the kernels on a device."""
+
+import functools
+import importlib
+import os
+from types import ModuleType
+
+import torch
+
+_MODULES = {"native": "native", "torch": "reference"}
+
+
+def backend_name(device: torch.device) -> str:
+    """Return the device's default back end, or the one that MSAMP_KERNELS names."""
+    name = os.environ.get("MSAMP_KERNELS")
+    if not name:
+        return "native" if device.type == "cpu" else "torch"
+    if name not in _MODULES:
+        raise ValueError(f"MSAMP_KERNELS must be one of {tuple(_MODULES)}, but is {name!r}")
+    if name == "native" and device.type != "cpu":
+        raise ValueError(f"MSAMP_KERNELS=native serves CPU tensors, but got one on {device}")
+    return name
+
+
+def backend(device: torch.device) -> ModuleType:
+    """Return the module that has the kernels for `device`."""
+    return load(backend_name(device))
+
+
+def describe(device: torch.device) -> str:
+    """Return the back end's name for a report, with the instruction set of the native one."""
+    name = backend_name(device)
+    return f"native ({load(name).instruction_set})" if name == "native" else name
+
+
+@functools.cache
+def load(name: str) -> ModuleType:
+    """Import a back end. If it is missing, the ImportError says what to do."""
+    return importlib.import_module(f"msamp._kernels.{_MODULES[name]}")

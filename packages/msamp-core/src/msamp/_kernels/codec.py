@@ -1,0 +1,120 @@
+"""The codec's one interface. It checks the operands, which the back ends then trust.
+
+Real values are one-dimensional contiguous tensors of `FLOAT_DTYPES`, and all arithmetic is float32.
+A `seed` asks for stochastic rounding (see `seeds`), and None for nearest-even.
+"""
+
+import torch
+from torch import Tensor
+
+from msamp._formats import FLOAT_DTYPES, Format, block_count
+from msamp._kernels.backends import backend
+from msamp._kernels.coded import Coded
+from msamp._kernels.reference import scale_for
+
+
+def empty(numel: int, format: Format, block_size: int | None, device: torch.device) -> Coded:
+    """Allocate one row."""
+    codes = torch.empty(numel, dtype=torch.uint8, device=device)
+    scales = torch.empty(block_count(numel, block_size), dtype=torch.float32, device=device)
+    return Coded(codes, scales, format, block_size)
+
+
+def amax(values: Tensor) -> Tensor:
+    """Return the largest magnitude as a float32 scalar: NaN if there is one, zero if empty."""
+    if not values.numel():
+        return values.new_zeros((), dtype=torch.float32)
+    low, high = torch.aminmax(values)
+    return torch.maximum(low.abs(), high.abs()).float()
+
+
+def tensor_scale(values: Tensor, format: Format, minus: Tensor | None = None) -> Tensor:
+    """Return the one scale that `encode` gives `values - minus` when there is no block size."""
+    return scale_for(amax(values if minus is None else values.float() - minus), format)
+
+
+def encode(
+    values: Tensor,
+    target: Coded,
+    *,
+    seed: int | None = None,
+    minus: Tensor | None = None,
+    keep_scales: bool = False,
+) -> None:
+    """Write `values - minus` to `target`, in one pass (two to find a scale for the whole tensor).
+
+    A block with inf or NaN gets a NaN scale and NaN codes. With `keep_scales` the target's scales
+    are used as they are: finite values then saturate, and the others get non-finite codes.
+    """
+    check_coded(target, values, single_row=True)
+    check_values(values, target.codes)
+    if minus is not None:
+        check_values(minus, target.codes)
+    if target.block_size is None and not keep_scales:
+        target.scales.copy_(tensor_scale(values, target.format, minus))
+        keep_scales = True
+    if values.numel():
+        backend(values.device).encode(values, minus, target, seed, keep_scales)
+
+
+def decode(source: Coded, target: Tensor, *, weight: float = 1.0, add: bool = False) -> None:
+    """Write (or add) `weight` times the sum of the source's rows, taken in order, to `target`."""
+    check_coded(source, target)
+    check_values(target, source.codes)
+    if target.numel():
+        backend(target.device).decode(source, weight, target, add)
+
+
+def decoded(source: Coded, *, weight: float = 1.0) -> Tensor:
+    """Return what `decode` gives, as a new float32 tensor."""
+    total = source.scales.new_empty(source.codes.shape[-1])
+    decode(source, total, weight=weight)
+    return total
+
+
+def recode(source: Coded, target: Coded, *, weight: float = 1.0, seed: int | None = None) -> None:
+    """Decode, sum and encode in one pass. The result is that of `decode` to float32, then `encode`."""
+    check_coded(source, target.codes)
+    check_coded(target, target.codes, single_row=True)
+    if (source.format, source.block_size) != (target.format, target.block_size):
+        raise ValueError("recode expects one format and block size for its source and target")
+    if target.block_size is None:
+        encode(decoded(source, weight=weight), target, seed=seed)
+    elif target.codes.numel():
+        backend(target.codes.device).recode(source, weight, target, seed)
+
+
+def check_values(values: Tensor, like: Tensor) -> None:
+    """Raise unless `values` are real values on the device of `like`, as many as one of its rows."""
+    if values.dtype not in FLOAT_DTYPES:
+        raise TypeError(f"expected float32, bfloat16 or float16 values, but got {values.dtype}")
+    if (
+        values.shape != like.shape[-1:]
+        or not values.is_contiguous()
+        or values.device != like.device
+    ):
+        raise ValueError(
+            f"expected {like.shape[-1]} contiguous values on {like.device}, but got shape "
+            f"{tuple(values.shape)} with strides {values.stride()} on {values.device}"
+        )
+
+
+def check_coded(coded: Coded, like: Tensor, single_row: bool = False) -> None:
+    """Raise unless each row of `coded` is contiguous, and has the length and device of `like`."""
+    numel = like.numel()
+    rows = () if single_row else coded.codes.shape[:-1][:1]
+    for name, tensor, dtype, length in (
+        ("codes", coded.codes, torch.uint8, numel),
+        ("scales", coded.scales, torch.float32, block_count(numel, coded.block_size)),
+    ):
+        if (
+            tensor.dtype != dtype
+            or tensor.shape != (*rows, length)
+            or (length > 1 and tensor.stride(-1) != 1)
+            or tensor.device != like.device
+            or 0 in rows
+        ):
+            raise ValueError(
+                f"expected {name} as contiguous rows of {length} {dtype} on {like.device}, but got "
+                f"{tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}"
+            )

@@ -1,0 +1,35 @@
+"""The operand that every back end's kernels share."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from msamp._formats import Format
+
+NAN_CODE = 0x7F
+"""NaN in both FP8 formats."""
+
+SCALE_FLOOR = 2.0**-126
+"""The smallest scale. Its reciprocal is still finite."""
+
+DECODED_CEILING = float.fromhex("0x1.ff8p127")
+"""The largest decoded value: just under float32's, so that an average cannot round up to inf."""
+
+
+class Coded(NamedTuple):
+    """FP8 codes with their scales: real = code * scale of its block.
+
+    `codes` is uint8 and `scales` float32. Both are one row, or both are [rows, length]; a row is
+    contiguous. With `block_size` None a row has one scale.
+    """
+
+    codes: Tensor
+    scales: Tensor
+    format: Format
+    block_size: int | None
+
+    @property
+    def span(self) -> int:
+        """How many values share a scale, as a positive number no larger than need be."""
+        length = max(self.codes.shape[-1], 1)
+        return min(self.block_size or length, length)

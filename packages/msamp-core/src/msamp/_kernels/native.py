@@ -1,0 +1,63 @@
+"""The `native` back end: the C++ kernels of csrc/, for CPU tensors."""
+
+import importlib
+
+import torch
+from torch import Tensor
+
+from msamp._kernels.coded import Coded
+
+try:
+    # Loaded after torch, so that both use torch's OpenMP runtime.
+    _C = importlib.import_module("msamp._kernels._C")
+except ImportError as error:
+    raise ImportError(
+        f"msamp's native library did not load ({error}). Build it with `pip install "
+        "./packages/msamp-core` in a checkout, which needs a C++17 compiler, or set "
+        "MSAMP_KERNELS=torch to run on the slower reference kernels."
+    ) from error
+
+INSTRUCTION_SETS: list[str] = _C.instruction_sets()
+instruction_set = INSTRUCTION_SETS[0]
+
+# The enumerators of csrc/kernels.h.
+_DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_FORMATS = {"e4m3": 0, "e5m2": 1}
+
+
+def encode(
+    values: Tensor, minus: Tensor | None, target: Coded, seed: int | None, keep_scales: bool
+) -> None:
+    _C.encode(*_launch(values), _values(values), _values(minus), _coded(target), seed, keep_scales)
+
+
+def decode(source: Coded, weight: float, target: Tensor, add: bool) -> None:
+    _C.decode(*_launch(target), _coded(source), weight, _values(target), add)
+
+
+def recode(source: Coded, weight: float, target: Coded, seed: int | None) -> None:
+    _C.recode(*_launch(target.codes), _coded(source), weight, _coded(target), seed)
+
+
+def _launch(tensor: Tensor) -> tuple[str, int, int]:
+    # A new thread does not inherit OpenMP's thread count, so every call carries it.
+    return instruction_set, torch.get_num_threads(), tensor.numel()
+
+
+def _address(tensor: Tensor) -> int:
+    address = tensor.data_ptr()
+    if not address:
+        raise ValueError(
+            f"the native kernels need a tensor's memory, but this {type(tensor).__name__} has none"
+        )
+    return address
+
+
+def _values(tensor: Tensor | None) -> tuple[int, int]:
+    return (0, 0) if tensor is None else (_address(tensor), _DTYPES[tensor.dtype])
+
+
+def _coded(coded: Coded) -> tuple[int, ...]:
+    codes, scales = coded.codes, coded.scales
+    rows = (1, 0, 0) if codes.dim() == 1 else (codes.shape[0], codes.stride(0), scales.stride(0))
+    return _address(codes), _address(scales), *rows, _FORMATS[coded.format.name], coded.span
