@@ -1,0 +1,31 @@
+"""FP8 distributed training on stock PyTorch."""
+
+import importlib.metadata
+
+from msamp import ddp, distributed
+from msamp._formats import Dtypes, Recipe
+from msamp._stats import reset_stats, sample_stats, stats
+from msamp._tensor import ScalingMeta, ScalingTensor, cast, quantize
+from msamp.distributed._dist_op import DistOp
+from msamp.distributed._tensor_dist import TensorDist
+
+try:
+    __version__ = importlib.metadata.version("msamp-core")
+except importlib.metadata.PackageNotFoundError:  # Run from a checkout, without an install.
+    __version__ = "unknown"
+
+__all__ = [
+    "DistOp",
+    "Dtypes",
+    "Recipe",
+    "ScalingMeta",
+    "ScalingTensor",
+    "TensorDist",
+    "cast",
+    "ddp",
+    "distributed",
+    "quantize",
+    "reset_stats",
+    "sample_stats",
+    "stats",
+]

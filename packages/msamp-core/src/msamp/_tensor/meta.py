@@ -1,0 +1,120 @@
+"""`ScalingMeta`: what turns stored values into real ones."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from msamp._formats import Dtypes, QType, check_qtype
+
+FORMAT_VERSION = 1
+"""Of a pickled `ScalingMeta`, and so of the `ScalingTensor` that holds it."""
+
+
+class ScalingMeta:
+    """The scale of a `ScalingTensor`, where real = value * scale_inv.
+
+    Args:
+        qtype: How the values are stored: a member of `Dtypes`.
+        scale: The reciprocal of `scale_inv`, and another way to give it.
+        scale_inv: One float32 number (default 1), or one for each block.
+        amax: The largest magnitudes of the last `window_size` casts, the newest first.
+        window_size: How many casts a scale takes into account.
+        group: Where `cast(sync=True)` agrees on the scale. It is not saved.
+        block_size: How many consecutive FP8 values share a scale. None: all of them.
+    """
+
+    __module__ = "msamp"  # Saved files name the public path.
+
+    def __init__(
+        self,
+        qtype: QType,
+        scale: Tensor | float | None = None,
+        scale_inv: Tensor | float | None = None,
+        amax: Tensor | float | None = None,
+        window_size: int = 1,
+        group: ProcessGroup | None = None,
+        *,
+        block_size: int | None = None,
+    ) -> None:
+        check_qtype(qtype)
+        if not isinstance(window_size, int) or window_size < 1:
+            raise ValueError(f"window_size must be a positive integer, but got {window_size!r}")
+        if block_size is not None and (block_size < 1 or not Dtypes.is_fp8_qtype(qtype)):
+            raise ValueError(
+                f"block_size must be positive and for FP8, but got {block_size} for {qtype}"
+            )
+        self.qtype = qtype
+        self.window_size = window_size
+        self.group = group
+        self.block_size = block_size
+        if scale_inv is None:
+            self.scale = _float32(1.0 if scale is None else scale)
+        else:
+            self.scale_inv = _float32(scale_inv)
+        device = self.scale_inv.device
+        zeros = amax is None
+        self.amax = _float32([0.0] * window_size if zeros else amax).reshape(-1).to(device)
+        if len(self.amax) != window_size:
+            raise ValueError(
+                f"amax must have window_size={window_size} values, but has {len(self.amax)}"
+            )
+
+    @property
+    def scale(self) -> Tensor:
+        """1 / `scale_inv`, computed when it is read. To change it, assign to it."""
+        return self.scale_inv.reciprocal()
+
+    @scale.setter
+    def scale(self, scale: Tensor | float) -> None:
+        self.scale_inv = _float32(scale).reciprocal()
+
+    def clone(self) -> "ScalingMeta":
+        """Return a copy with tensors of its own, and the same group."""
+        return self._to(self.scale_inv.device)
+
+    def _to(self, device: torch.device, non_blocking: bool = False) -> "ScalingMeta":
+        other = copy.copy(self)
+        other.group = self.group
+        other.scale_inv = self.scale_inv.to(device, non_blocking=non_blocking, copy=True)
+        other.amax = self.amax.to(device, non_blocking=non_blocking, copy=True)
+        return other
+
+    def _move(self, device: torch.device) -> None:
+        self.scale_inv, self.amax = self.scale_inv.to(device), self.amax.to(device)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ScalingMeta":
+        return self.clone()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            "version": FORMAT_VERSION,
+            "qtype": self.qtype.value,
+            "scale_inv": self.scale_inv,
+            "amax": self.amax,
+            "window_size": self.window_size,
+            "block_size": self.block_size,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["version"] != FORMAT_VERSION:
+            raise ValueError(
+                f"this msamp reads ScalingMeta format {FORMAT_VERSION}, but the file has format "
+                f"{state['version']}: upgrade msamp"
+            )
+        self.qtype = QType(state["qtype"])
+        self.scale_inv, self.amax = state["scale_inv"], state["amax"]
+        self.window_size, self.block_size = state["window_size"], state["block_size"]
+        self.group = None
+
+    def __repr__(self) -> str:
+        return (
+            f"ScalingMeta({self.qtype}, scale_inv={self.scale_inv}, amax={self.amax}, "
+            f"window_size={self.window_size}, block_size={self.block_size})"
+        )
+
+
+def _float32(numbers: Any) -> Tensor:
+    return torch.as_tensor(numbers, dtype=torch.float32).detach()

@@ -1,0 +1,45 @@
+"""Storing real values under one power-of-two scale, which loses nothing but range."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from msamp._formats import FORMATS, QType
+from msamp._kernels import codec
+from msamp._kernels.coded import SCALE_FLOOR, Coded
+
+
+def power_of_two_scale(amax: Tensor, qtype: QType) -> Tensor:
+    """Return the smallest `scale_inv` under which `amax` fits `qtype`, or NaN if it is not finite.
+
+    It is 1 for zero, and for the types that have float32's range anyway.
+    """
+    scale = torch.ones_like(amax)
+    if qtype not in (QType.kbfloat16, QType.kfloat32):
+        least = (amax / torch.full_like(amax, _limits(qtype).max)).clamp(min=SCALE_FLOOR)
+        rounded_up = ((least.view(torch.int32) + 0x007FFFFF) & 0x7F800000).view(torch.float32)
+        scale = rounded_up.where(amax > 0, scale)
+    return scale.where(amax.isfinite(), torch.nan)
+
+
+def store(real: Tensor, scale_inv: Tensor, qtype: QType, value: Tensor) -> None:
+    """Round flat `real / scale_inv` into `value`."""
+    # Rounding up from the top of the input's range would give a power of two that it cannot hold.
+    top = torch.finfo(real.dtype).max
+    limit = min(top, 2.0 ** math.floor(math.log2(top)) * (2 - _limits(qtype).eps))
+    real = real.clamp(-limit, limit)  # An inf has made the scale NaN already.
+    if qtype.value in FORMATS:
+        codec.encode(real, one_scale(value, scale_inv, qtype), keep_scales=True)
+    else:
+        value.copy_(real.float() / scale_inv)
+
+
+def one_scale(codes: Tensor, scale_inv: Tensor, qtype: QType) -> Coded:
+    """Return flat FP8 codes, or rows of them, with their one scale each."""
+    return Coded(codes, scale_inv.reshape(*codes.shape[:-1], 1), FORMATS[qtype.value], None)
+
+
+def _limits(qtype: QType) -> torch.finfo:
+    fp8 = FORMATS.get(qtype.value)
+    return torch.finfo(fp8.dtype if fp8 else getattr(torch, qtype.value))

@@ -1,0 +1,216 @@
+"""`ScalingTensor`, and the two ways to make one from real values."""
+
+import numbers
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from msamp._formats import (
+    FLOAT_DTYPES,
+    FORMATS,
+    Dtypes,
+    QType,
+    Recipe,
+    block_count,
+    check_qtype,
+    check_recipe,
+)
+from msamp._kernels import codec, seeds
+from msamp._kernels.coded import Coded
+from msamp._tensor import scaling
+from msamp._tensor.meta import ScalingMeta
+
+
+class ScalingTensor:
+    """Stored values and their `ScalingMeta`. It is storage, and takes no part in autograd.
+
+    Args:
+        value: The stored values: uint8 codes for FP8. They are shared, not copied.
+        meta: Their scale. With blocks, these run over `value` in row-major order.
+    """
+
+    __module__ = "msamp"  # Saved files name the public path.
+
+    def __init__(self, value: Tensor, meta: ScalingMeta) -> None:
+        if not isinstance(value, Tensor) or not isinstance(meta, ScalingMeta):
+            raise TypeError(
+                "ScalingTensor expects a tensor and a ScalingMeta, but got "
+                f"{type(value).__name__} and {type(meta).__name__}"
+            )
+        dtype = Dtypes.get_dtype_from_qtype(meta.qtype)
+        if value.dtype != dtype:
+            raise TypeError(f"{meta.qtype} is stored as {dtype}, but got {value.dtype}")
+        scales = block_count(value.numel(), meta.block_size)
+        if meta.scale_inv.numel() != scales:
+            raise ValueError(
+                f"{value.numel()} values with block_size={meta.block_size} need {scales} scales, "
+                f"but got {meta.scale_inv.numel()}"
+            )
+        meta._move(value.device)
+        self.value = value
+        self.meta = meta
+
+    @property
+    def qtype(self) -> QType:
+        return self.meta.qtype
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.value.shape
+
+    @property
+    def device(self) -> torch.device:
+        return self.value.device
+
+    def numel(self) -> int:
+        return self.value.numel()
+
+    def dequantize(self, dtype: torch.dtype | None = None, *, out: Tensor | None = None) -> Tensor:
+        """Return the real values, in `out` if it is given. The default dtype is float32."""
+        if out is None:
+            out = torch.empty(self.shape, dtype=dtype or torch.float32, device=self.device)
+        if not out.is_floating_point():
+            raise TypeError(f"dequantize expects a floating dtype, but got {out.dtype}")
+        if (out.shape, out.dtype, out.device) != (self.shape, dtype or out.dtype, self.device):
+            raise ValueError(
+                f"dequantize expects out to be {dtype or out.dtype} of shape {tuple(self.shape)} on "
+                f"{self.device}, but got {out.dtype} of shape {tuple(out.shape)} on {out.device}"
+            )
+        with torch.no_grad():
+            if not Dtypes.is_fp8_qtype(self.qtype):
+                out.copy_(self.value.float() * self.meta.scale_inv.reshape(()))
+            elif out.is_contiguous() and out.dtype in FLOAT_DTYPES:
+                codec.decode(self._coded(), out.view(-1))
+                torch.autograd.graph.increment_version(out)
+            else:
+                out.copy_(codec.decoded(self._coded()).view(self.shape))
+        return out
+
+    def cast(self, qtype: QType) -> "ScalingTensor":
+        """Return these values stored as `qtype`, as `msamp.cast` gives them."""
+        return cast(self.dequantize(), qtype, ScalingMeta(qtype, group=self.meta.group))
+
+    def mul_(self, number: Tensor | float) -> "ScalingTensor":
+        """Multiply by a number. Only the scale changes, so nothing is rounded to FP8 again."""
+        _check_number("mul_", number)
+        self.meta.scale_inv *= number
+        self.meta.amax *= abs(number)
+        return self
+
+    def div_(self, number: Tensor | float) -> "ScalingTensor":
+        """Divide by a number. Only the scale changes."""
+        _check_number("div_", number)
+        self.meta.scale_inv /= number
+        self.meta.amax /= abs(number)
+        return self
+
+    def clone(self) -> "ScalingTensor":
+        return ScalingTensor(self.value.clone(), self.meta.clone())
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "ScalingTensor":
+        """Return these values on `device`: this same object if they are there."""
+        if isinstance(device, torch.dtype | QType):
+            raise TypeError(f"to() expects a device, but got {device}: use dequantize() or cast()")
+        value = self.value.to(device, non_blocking=non_blocking)
+        if value is self.value:
+            return self
+        return ScalingTensor(value, self.meta._to(value.device, non_blocking))
+
+    def has_inf_or_nan(self) -> bool:
+        """Return whether any real value is inf or NaN. On a GPU this waits for the device."""
+        return not codec.amax(self.dequantize()).isfinite()
+
+    def half(self) -> Tensor:
+        return self.dequantize(torch.float16)
+
+    def bfloat16(self) -> Tensor:
+        return self.dequantize(torch.bfloat16)
+
+    def float(self) -> Tensor:
+        return self.dequantize(torch.float32)
+
+    def _coded(self) -> Coded:
+        codes, scales = self.value.contiguous().view(-1), self.meta.scale_inv.contiguous().view(-1)
+        return Coded(codes, scales, FORMATS[self.qtype.value], self.meta.block_size)
+
+    def __repr__(self) -> str:
+        return f"ScalingTensor({self.qtype}, shape={tuple(self.shape)}, block_size={self.meta.block_size})"
+
+
+def quantize(
+    x: Tensor, recipe: Recipe = Recipe(), *, out: ScalingTensor | None = None
+) -> ScalingTensor:
+    """Round `x` to FP8 as the collectives do: each block's largest value maps to the format's.
+
+    `out`, an earlier result for the same shape and recipe, is overwritten and returned.
+    """
+    check_recipe(recipe)
+    real = _flat_real("quantize", x)
+    qtype = QType(recipe.format)
+    if out is None:
+        codes, scales, *_ = codec.empty(
+            len(real), FORMATS[recipe.format], recipe.block_size, x.device
+        )
+        scales = scales.view(()) if recipe.block_size is None else scales
+        meta = ScalingMeta(qtype, scale_inv=scales, block_size=recipe.block_size)
+        out = ScalingTensor(codes.view(x.shape), meta)
+    elif not (
+        isinstance(out, ScalingTensor)
+        and (out.shape, out.qtype, out.meta.block_size) == (x.shape, qtype, recipe.block_size)
+        and out.value.is_contiguous()
+        and out.meta.scale_inv.is_contiguous()
+    ):
+        raise ValueError(
+            f"quantize expects out to be a contiguous ScalingTensor({qtype}, shape={tuple(x.shape)}, "
+            f"block_size={recipe.block_size}), but got {out!r}"
+        )
+    codec.encode(real, out._coded(), seed=seeds.draw(recipe))
+    return out
+
+
+def cast(
+    x: Tensor, qtype: QType, meta: ScalingMeta | None = None, sync: bool = False
+) -> ScalingTensor:
+    """Store `x` as `qtype` under one power-of-two scale. inf or NaN makes the scale NaN.
+
+    Args:
+        meta: Gets `x`'s amax in its history, and the new scale, which fits the whole window. The
+            result has a copy, so a later cast with the same `meta` leaves it as it is.
+        sync: Take the largest amax in `meta.group`, so that its ranks get the same scale.
+    """
+    check_qtype(qtype)
+    real = _flat_real("cast", x)
+    meta = ScalingMeta(qtype) if meta is None else meta
+    if meta.qtype != qtype or meta.block_size is not None:
+        raise ValueError(f"cast expects a meta for {qtype} without blocks, but got {meta!r}")
+    meta._move(x.device)
+    meta.amax = torch.cat([codec.amax(real).view(1), meta.amax[:-1]])
+    if sync and dist.is_initialized():
+        # MAX may drop NaN, but it keeps inf.
+        meta.amax = meta.amax.nan_to_num(nan=torch.inf, posinf=torch.inf)
+        dist.all_reduce(meta.amax, dist.ReduceOp.MAX, meta.group)
+    # An overflow spoils its own cast, and not the ones that follow it in the window.
+    amax = torch.maximum(meta.amax[0], meta.amax.nan_to_num(nan=0.0, posinf=0.0).max())
+    meta.scale_inv = scaling.power_of_two_scale(amax, qtype)
+    value = torch.empty(x.shape, dtype=Dtypes.get_dtype_from_qtype(qtype), device=x.device)
+    scaling.store(real, meta.scale_inv, qtype, value.view(-1))
+    return ScalingTensor(value, meta.clone())
+
+
+def _flat_real(name: str, x: Any) -> Tensor:
+    if not isinstance(x, Tensor) or x.dtype not in FLOAT_DTYPES or x.layout != torch.strided:
+        got = f"{x.dtype} ({x.layout})" if isinstance(x, Tensor) else type(x).__name__
+        raise TypeError(
+            f"{name} expects a dense float32, bfloat16 or float16 tensor, but got {got}"
+        )
+    return x.detach().resolve_neg().contiguous().view(-1)
+
+
+def _check_number(name: str, number: object) -> None:
+    if not (isinstance(number, numbers.Real) or (isinstance(number, Tensor) and number.dim() == 0)):
+        raise TypeError(f"{name} expects a number or a 0-dimensional tensor, but got {number!r}")
+
+
+torch.serialization.add_safe_globals([ScalingMeta, ScalingTensor])

@@ -1,0 +1,1 @@
+"""MS-AMP's import paths."""

@@ -1,0 +1,5 @@
+"""MS-AMP's import path for `DistOp`."""
+
+from msamp import DistOp
+
+__all__ = ["DistOp"]

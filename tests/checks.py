@@ -1,0 +1,46 @@
+"""Measurements and assertions that many tests share."""
+
+import torch
+import torch.distributed as dist
+
+ONE_ROUNDING = 0.03
+"""The relative L2 error of E4M3 in blocks of 128, on normally distributed values, is 2.6%."""
+
+TWO_ROUNDINGS = 0.04
+
+
+def error(got, expected):
+    """The relative L2 error."""
+    got, expected = got.detach().double(), expected.detach().double()
+    return float((got - expected).norm() / expected.norm().clamp(min=1e-300))
+
+
+def normal(*shape, seed=0, dtype=torch.float32):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
+
+
+def of_each_rank(*shape, dtype=torch.float32, ranks=None):
+    """Every rank's input, so that each can work out the right result by itself."""
+    return [
+        normal(*shape, seed=rank, dtype=dtype) for rank in ranks or range(dist.get_world_size())
+    ]
+
+
+def assert_same_bits(got, expected):
+    """Equal to the bit, the sign of zero included. All NaNs count as one."""
+    assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
+    if got.is_floating_point():
+        assert torch.equal(got.isnan(), expected.isnan())
+        got, expected = (
+            t.detach().masked_fill(t.isnan(), 0).flatten().view(torch.uint8)
+            for t in (got, expected)
+        )
+    assert torch.equal(got, expected), f"{int((got != expected).sum())} of {got.numel()} differ"
+
+
+def assert_replicated(tensor, group=None):
+    """On a rank: all ranks of the group hold the same bits."""
+    copies = [None] * dist.get_world_size(group)
+    dist.all_gather_object(copies, tensor.detach().cpu().clone(), group)
+    for copy in copies:
+        assert_same_bits(copy, copies[0])
