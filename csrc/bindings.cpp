@@ -5,6 +5,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <array>
 #include <optional>
 #include <tuple>
 
@@ -17,6 +18,7 @@ namespace {
 
 using ValuesArg = std::tuple<uintptr_t, int>;
 using CodedArg = std::tuple<uintptr_t, uintptr_t, int64_t, int64_t, int64_t, int, int64_t>;
+using MomentArg = std::tuple<uintptr_t, uintptr_t, int>;
 using SeedArg = std::optional<uint32_t>;
 
 Values values_from(const ValuesArg& arg) {
@@ -33,6 +35,12 @@ Coded coded_from(const CodedArg& arg) {
           scales_stride,
           static_cast<Format>(format),
           block_size};
+}
+
+Moment moment_from(const MomentArg& arg) {
+  const auto [data, scales, storage] = arg;
+  return {reinterpret_cast<void*>(data), reinterpret_cast<float*>(scales),
+          static_cast<Storage>(storage)};
 }
 
 Rounding rounding_from(SeedArg seed) { return {seed.has_value(), seed.value_or(0)}; }
@@ -60,6 +68,18 @@ void recode(const std::string& isa, int threads, int64_t count, CodedArg source,
   run(kernels_for(isa).recode, job, count, job.target.block_size, threads);
 }
 
+void adam(const std::string& isa, int threads, int64_t count, ValuesArg parameter,
+          ValuesArg gradient, MomentArg exp_avg, MomentArg exp_avg_sq, std::array<float, 8> factors,
+          uint32_t seed) {
+  const AdamJob job{values_from(parameter),
+                    values_from(gradient),
+                    moment_from(exp_avg),
+                    moment_from(exp_avg_sq),
+                    std::apply([](auto... each) { return AdamFactors{each...}; }, factors),
+                    seed};
+  run(kernels_for(isa).adam, job, count, kMomentBlock, threads);
+}
+
 }  // namespace
 }  // namespace msamp
 
@@ -69,4 +89,5 @@ PYBIND11_MODULE(_C, module) {
   module.def("encode", &msamp::encode, without_gil);
   module.def("decode", &msamp::decode, without_gil);
   module.def("recode", &msamp::recode, without_gil);
+  module.def("adam", &msamp::adam, without_gil);
 }

@@ -48,6 +48,12 @@ struct BFloat16 {
   uint16_t bits;
 };
 
+// A finite E4M3 code, read as a float16 without its highest exponent bit and its seven lowest bits.
+// That number is the code's value / 256.
+struct ShortFloat16 {
+  uint8_t bits;
+};
+
 // Chris Wellons's lowbias32 hash, as a counter-based random stream.
 template <class U>
 inline U random_bits(U counter) {

@@ -56,6 +56,31 @@ struct RecodeJob {
   Rounding rounding;
 };
 
+// One of Adam's moments. Unless it is float32, each `kMomentBlock` values share a scale.
+enum class Storage { kFloat32, kFloat16, kE4M3 };
+constexpr int64_t kMomentBlock = 128;
+
+struct Moment {
+  void* data;
+  float* scales;
+  Storage storage;
+};
+
+// The fields of `Factors` in msamp/_kernels/moments.py.
+struct AdamFactors {
+  float l2, beta1, gain1, beta2, gain2, step_size, eps, decay;
+};
+
+// Updates the parameter and both moments. Block b takes its random bits from `seed + b`.
+struct AdamJob {
+  Values parameter;
+  Values gradient;
+  Moment exp_avg;
+  Moment exp_avg_sq;
+  AdamFactors factors;
+  uint32_t seed;
+};
+
 // Kernels work through a run in strips, which stay in the L1 cache between their steps.
 constexpr int64_t kStripValues = 1024;
 constexpr int64_t kStripBlocks = 8;
@@ -72,6 +97,7 @@ struct Kernels {
   void (*encode)(const EncodeJob&, int64_t begin, int64_t end, float* tile);
   void (*decode)(const DecodeJob&, int64_t begin, int64_t end, float* tile);
   void (*recode)(const RecodeJob&, int64_t begin, int64_t end, float* tile);
+  void (*adam)(const AdamJob&, int64_t begin, int64_t end, float* tile);
 };
 
 extern const Kernels kPortableKernels;

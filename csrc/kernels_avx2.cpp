@@ -1,6 +1,7 @@
 // The kernels for AVX2 with F16C. This is the only file that is compiled with those instructions.
 #include <immintrin.h>
 
+#include "adam.h"
 #include "codec.h"
 
 namespace msamp {
@@ -24,10 +25,19 @@ struct Avx2 {
     return _mm_cvtsi128_si32(_mm_max_epu32(half, _mm_shuffle_epi32(half, 0b10110001)));
   }
   static U truncate(F value) { return U(_mm256_cvttps_epi32(value)); }
+  static F sqrt(F value) { return _mm256_sqrt_ps(value); }
 
+  static U load(const uint32_t* from) {
+    return U(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
+  }
   static F load(const float* from) { return _mm256_loadu_ps(from); }
   static F load(const BFloat16* from) { return F(U(_mm256_cvtepu16_epi32(load16(from))) << 16); }
   static F load(const Float16* from) { return _mm256_cvtph_ps(load16(from)); }
+  static F load(const ShortFloat16* from) {
+    const __m128i codes =
+        _mm_cvtepi8_epi16(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from)));
+    return _mm256_cvtph_ps(_mm_slli_epi16(codes, 7) & _mm_set1_epi16(~0x4000));
+  }
 
   static void store(float* to, F value) { _mm256_storeu_ps(to, value); }
   static void store(BFloat16* to, F value) {
@@ -36,6 +46,21 @@ struct Avx2 {
   }
   static void store(Float16* to, F value) {
     store16(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+  }
+
+  static void store_toward_zero(BFloat16* to, F value) {
+    const U halves = bits(value) >> 16;
+    store16(to, _mm_packus_epi32(lower(halves), upper(halves)));
+  }
+  static void store_toward_zero(Float16* to, F value) {
+    store16(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_ZERO));
+  }
+  static void store_toward_zero(ShortFloat16* to, F value) {
+    // Adding the magnitude to itself moves it up next to the sign.
+    const __m128i halves = _mm256_cvtps_ph(value, _MM_FROUND_TO_ZERO);
+    const __m128i codes = _mm_add_epi16(halves, halves & _mm_set1_epi16(0x7FFF));
+    const __m128i upper_bytes = _mm_set1_epi64x(0x0F0D0B0907050301);
+    _mm_storel_epi64(reinterpret_cast<__m128i*>(to), _mm_shuffle_epi8(codes, upper_bytes));
   }
 
   // Both formats fit in a float16, subnormals included, and the processor can widen that.
@@ -124,6 +149,6 @@ struct Avx2 {
 
 }  // namespace
 
-const Kernels kAvx2Kernels = {encode<Avx2>, decode<Avx2>, recode<Avx2>};
+const Kernels kAvx2Kernels = {encode<Avx2>, decode<Avx2>, recode<Avx2>, adam<Avx2>};
 
 }  // namespace msamp

@@ -1,8 +1,9 @@
 // The kernels for any processor.
+#include "adam.h"
 #include "codec.h"
 
 namespace msamp {
 
-const Kernels kPortableKernels = {encode<Scalar>, decode<Scalar>, recode<Scalar>};
+const Kernels kPortableKernels = {encode<Scalar>, decode<Scalar>, recode<Scalar>, adam<Scalar>};
 
 }  // namespace msamp

@@ -39,11 +39,16 @@ struct Scalar {
   static U max(U a, U b) { return a > b ? a : b; }
   static uint32_t largest(U value) { return value; }
   static U truncate(F value) { return static_cast<U>(static_cast<int32_t>(value)); }
+  static F sqrt(F value) { return __builtin_sqrtf(value); }
 
+  static U load(const uint32_t* from) { return *from; }
   static F load(const float* from) { return *from; }
   static F load(const BFloat16* from) { return floats(U{from->bits} << 16); }
   static F load(const Float16* from) {
     return widen<Float16>(from->bits & 0x7FFFu, U{from->bits} << 16);
+  }
+  static F load(const ShortFloat16* from) {
+    return widen<Float16>((from->bits & 0x7Fu) << 7, U{from->bits} << 24);
   }
 
   static void store(float* to, F value) { *to = value; }
@@ -55,6 +60,18 @@ struct Scalar {
     const U code = nearest_code<Float16, Scalar>(min(bits(value) & ~kSignBit, bits(65536.0f)));
     to->bits =
         static_cast<uint16_t>(value == value ? code | (bits(value) & kSignBit) >> 16 : 0x7E00);
+  }
+
+  // These drop the bits that do not fit. The value must be within the type's range.
+  static void store_toward_zero(BFloat16* to, F value) {
+    to->bits = static_cast<uint16_t>(bits(value) >> 16);
+  }
+  static void store_toward_zero(Float16* to, F value) {
+    to->bits = static_cast<uint16_t>(float16_toward_zero(value) | (bits(value) & kSignBit) >> 16);
+  }
+  static void store_toward_zero(ShortFloat16* to, F value) {
+    to->bits =
+        static_cast<uint8_t>(float16_toward_zero(value) >> 7 | (bits(value) & kSignBit) >> 24);
   }
 
   // Calls `use(lanes, i, values)` with code * scale, for all of `count` codes.
@@ -84,6 +101,11 @@ struct Scalar {
   }
 
  private:
+  // With no random bits to carry it up, stochastic rounding goes down.
+  static U float16_toward_zero(F value) {
+    return stochastic_code<Float16, Scalar>(bits(value) & ~kSignBit, 0);
+  }
+
   template <class Fmt>
   static F widen(U code, U sign) {
     // A subnormal is read as the smallest normal plus itself, which keeps float32's own slow

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from msamp._kernels.coded import Coded
+from msamp._kernels.moments import Factors, Moment
 
 try:
     # Loaded after torch, so that both use torch's OpenMP runtime.
@@ -23,6 +24,7 @@ instruction_set = INSTRUCTION_SETS[0]
 # The enumerators of csrc/kernels.h.
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _FORMATS = {"e4m3": 0, "e5m2": 1}
+_STORAGES = {torch.float32: 0, torch.float16: 1, torch.uint8: 2}
 
 
 def encode(
@@ -37,6 +39,13 @@ def decode(source: Coded, weight: float, target: Tensor, add: bool) -> None:
 
 def recode(source: Coded, weight: float, target: Coded, seed: int | None) -> None:
     _C.recode(*_launch(target.codes), _coded(source), weight, _coded(target), seed)
+
+
+def adam_step(
+    parameter: Tensor, gradient: Tensor, exp_avg: Moment, exp_avg_sq: Moment, by: Factors, seed: int
+) -> None:
+    operands = _values(parameter), _values(gradient), _moment(exp_avg), _moment(exp_avg_sq)
+    _C.adam(*_launch(parameter), *operands, by, seed)
 
 
 def _launch(tensor: Tensor) -> tuple[str, int, int]:
@@ -55,6 +64,11 @@ def _address(tensor: Tensor) -> int:
 
 def _values(tensor: Tensor | None) -> tuple[int, int]:
     return (0, 0) if tensor is None else (_address(tensor), _DTYPES[tensor.dtype])
+
+
+def _moment(moment: Moment) -> tuple[int, int, int]:
+    scales = 0 if moment.scales is None else _address(moment.scales)
+    return _address(moment.codes), scales, _STORAGES[moment.codes.dtype]
 
 
 def _coded(coded: Coded) -> tuple[int, ...]:

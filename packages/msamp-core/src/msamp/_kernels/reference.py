@@ -7,13 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from msamp._formats import Format
+from msamp._formats import Format, block_count
+from msamp._kernels import moments
 from msamp._kernels.coded import DECODED_CEILING, NAN_CODE, SCALE_FLOOR, Coded
+from msamp._kernels.moments import Factors, Moment
 from msamp._kernels.seeds import MASK
 
 
 def scale_for(amax: Tensor, format: Format) -> Tensor:
-    """Return the scale that maps `amax` to the format's largest value, or NaN if it is not finite."""
+    """Return the scale that maps `amax` to the format's largest value: NaN if it is not finite."""
     # Dividing by a Python number would be a multiplication by its reciprocal on a GPU.
     scale = amax.clamp(max=DECODED_CEILING) / torch.full_like(amax, format.max)
     return scale.clamp(min=SCALE_FLOOR).where(amax.isfinite(), torch.nan)
@@ -53,6 +55,28 @@ def recode(source: Coded, weight: float, target: Coded, seed: int | None) -> Non
     encode(_sum_rows(source, weight), None, target, seed, keep_scales=False)
 
 
+def adam_step(
+    parameter: Tensor, gradient: Tensor, exp_avg: Moment, exp_avg_sq: Moment, by: Factors, seed: int
+) -> None:
+    p, g = parameter.float(), gradient.float()
+    if by.l2:
+        g = g + p * by.l2
+    m = moments.read_first(exp_avg, by.beta1) + g * by.gain1
+    v = moments.read_second(exp_avg_sq, by.beta2) + g * by.gain2 * g
+    p = p * by.decay - m * by.step_size / (moments.exact_sqrt(v) + by.eps)
+
+    # One hash for each block is enough: adding a constant leaves each value's bits uniform. They
+    # serve all three roundings, each of which takes its leading bits from a different place.
+    hashes = random_bits(seed, block_count(len(p), moments.BLOCK_SIZE), p.device)
+    offsets = torch.arange(moments.BLOCK_SIZE, device=p.device) * 0x9E3779B9
+    random = ((hashes[:, None] + offsets) & MASK).view(-1)[: len(p)]
+    if parameter.dtype == torch.bfloat16:
+        p = moments.dither(p, random & 0xFFFF, dropped_bits=16).where(~p.isnan(), p)
+    parameter.copy_(p)
+    moments.write_first(exp_avg, m, random)
+    moments.write_second(exp_avg_sq, v, random)
+
+
 def _sum_rows(source: Coded, weight: float) -> Tensor:
     # The weight goes on the scales, ahead of the sum, so that an average that fits never overflows.
     codes, scales = torch.atleast_2d(source.codes, source.scales * weight)
@@ -60,7 +84,8 @@ def _sum_rows(source: Coded, weight: float) -> Tensor:
         row.view(source.format.dtype).float() * _for_each_value(row_scales, source)
         for row, row_scales in zip(codes, scales, strict=True)
     )
-    return sum(rows, start=next(rows))
+    total: Tensor = sum(rows, start=next(rows))
+    return total
 
 
 def _for_each_value(per_block: Tensor, coded: Coded) -> Tensor:

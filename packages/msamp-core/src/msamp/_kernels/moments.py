@@ -1,0 +1,141 @@
+"""The operands of the Adam kernel, and the definition of how its moments are stored.
+
+A low-bit moment has one power-of-two scale for each `BLOCK_SIZE` values. So reading is exact,
+and writing what was read changes no value, so a checkpoint of real values resumes to the bit.
+
+Both moments are rounded stochastically: rounded to nearest, a decay of less than half a step would
+be undone every time. Where a block's range runs out, both err towards a smaller update:
+
+- The first moment is E4M3 or float16, and its subnormals are rounded toward zero.
+- The second is stored as its square root, which doubles the range that float16 covers. A root that
+  is not zero is at least the smallest normal number.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from msamp._formats import FORMATS, block_count
+
+BLOCK_SIZE = 128
+FIRST_DTYPES = (torch.uint8, torch.float16, torch.float32)
+SECOND_DTYPES = (torch.float16, torch.float32)
+
+# The smallest scales. They keep a decoded value, and a root's square, among float32's normals.
+FIRST_SCALE_FLOOR = 2.0**-100
+ROOT_SCALE_FLOOR = 2.0**-46
+
+_REAL_DTYPES = {torch.uint8: FORMATS["e4m3"].dtype, torch.float16: torch.float16}
+_DROPPED_BITS = {torch.uint8: 20, torch.float16: 13}  # Of float32's mantissa.
+
+
+class Moment(NamedTuple):
+    """Flat codes with a float32 scale for each block, or float32 values with no scales."""
+
+    codes: Tensor
+    scales: Tensor | None
+
+
+class Factors(NamedTuple):
+    """The numbers of one step. The kernels round each to float32, and compute:
+
+    g += p * l2                       (only if l2 is not zero)
+    m = m * beta1 + g * gain1
+    v = v * beta2 + g * gain2 * g
+    p = p * decay - m * step_size / (sqrt(v) + eps)
+    """
+
+    l2: float
+    beta1: float
+    gain1: float
+    beta2: float
+    gain2: float
+    step_size: float
+    eps: float
+    decay: float
+
+
+def zeros(numel: int, dtype: torch.dtype, device: torch.device) -> Moment:
+    """Allocate a moment that is zero."""
+    codes = torch.zeros(numel, dtype=dtype, device=device)
+    if dtype == torch.float32:
+        return Moment(codes, None)
+    return Moment(codes, codes.new_ones(block_count(numel, BLOCK_SIZE), dtype=torch.float32))
+
+
+def read_first(moment: Moment, factor: float = 1.0) -> Tensor:
+    """Return the first moment times `factor`, as a new float32 tensor."""
+    codes, scales = moment
+    if scales is None:
+        return codes * factor
+    stored = codes.view(_REAL_DTYPES[codes.dtype]).float()
+    return stored * _for_each_value(scales * factor, len(codes))
+
+
+def read_second(moment: Moment, factor: float = 1.0) -> Tensor:
+    """Return the second moment, as `read_first` does the first."""
+    codes, scales = moment
+    if scales is None:
+        return codes * factor
+    root = codes.float()
+    return root * root * _for_each_value(scales * scales * factor, len(codes))
+
+
+def write_first(moment: Moment, real: Tensor, random: Tensor | None = None) -> None:
+    """Store float32 values, with 32 random bits for each, or to nearest without."""
+    codes, scales = moment
+    if scales is None:
+        codes.copy_(real)
+        return
+    dtype, dropped = _REAL_DTYPES[codes.dtype], _DROPPED_BITS[codes.dtype]
+    scaled = _rescale(real, scales, dtype, FIRST_SCALE_FLOOR)
+    noise = 1 << (dropped - 1) if random is None else random & ((1 << dropped) - 1)
+    spacing = torch.finfo(dtype).smallest_normal * 2.0 ** (dropped - 23)  # Of the subnormals.
+    rounded = (dither(scaled, noise, dropped) / spacing).trunc() * spacing
+    codes.copy_(rounded.to(dtype).view(codes.dtype))
+
+
+def write_second(moment: Moment, real: Tensor, random: Tensor | None = None) -> None:
+    """Store the second moment, as `write_first` does the first."""
+    codes, scales = moment
+    if scales is None:
+        codes.copy_(real)
+        return
+    dropped = _DROPPED_BITS[codes.dtype]
+    # No root is so small beside its block's largest that scaling makes it zero.
+    scaled = _rescale(exact_sqrt(real), scales, codes.dtype, ROOT_SCALE_FLOOR)
+    floored = scaled.clamp(min=torch.finfo(codes.dtype).smallest_normal)
+    noise = 1 << (dropped - 1) if random is None else random >> (32 - dropped)
+    codes.copy_(dither(floored, noise, dropped).where(scaled != 0, scaled))
+
+
+def dither(values: Tensor, noise: Tensor | int, dropped_bits: int) -> Tensor:
+    """Add `noise` to the lowest bits of float32 values, then clear those bits."""
+    bits = (values.view(torch.int32) + noise) & -(1 << dropped_bits)
+    return bits.to(torch.int32).view(torch.float32)
+
+
+def exact_sqrt(values: Tensor) -> Tensor:
+    """Return correctly rounded square roots, which torch's float32 kernels do not promise."""
+    return values.double().sqrt().float()
+
+
+def _rescale(real: Tensor, scales: Tensor, dtype: torch.dtype, floor: float) -> Tensor:
+    """Give each block the smallest scale under which it fits `dtype`, and return real / scale.
+
+    A block with inf or NaN gets a NaN scale, and zeros.
+    """
+    numel, top = len(real), torch.finfo(dtype).max
+    amax = F.pad(real, (0, -numel % BLOCK_SIZE)).view(-1, BLOCK_SIZE).abs().amax(dim=1)
+    mantissa, exponent = torch.frexp(amax.clamp(min=top * floor))
+    top_mantissa, top_exponent = math.frexp(top)
+    exponent = exponent - top_exponent + (mantissa > top_mantissa)
+    scales.copy_(((exponent + 127) << 23).view(torch.float32).where(amax.isfinite(), torch.nan))
+    return (real / _for_each_value(scales, numel)).nan_to_num(0.0)
+
+
+def _for_each_value(scales: Tensor, numel: int) -> Tensor:
+    return scales.repeat_interleave(BLOCK_SIZE)[:numel]

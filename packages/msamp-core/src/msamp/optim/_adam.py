@@ -1,0 +1,247 @@
+"""The optimizers."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import Optimizer, ParamsT, StateDict
+
+from msamp._formats import FLOAT_DTYPES
+from msamp._kernels import adam, seeds
+from msamp.optim import _settings, _shards, _state
+
+
+class LBAdam(Optimizer):
+    """`torch.optim.Adam` with block-scaled low-bit moments, and its arguments.
+
+    bfloat16 parameters are updated with stochastic rounding. `foreach` and `fused` change nothing,
+    since the step is always fused. `amsgrad`, `capturable` and `differentiable` are refused.
+
+    Args:
+        exp_avg_dtype: The first moment's storage: uint8 (FP8), float16 or float32.
+        exp_avg_sq_dtype: The second moment's storage: float16 or float32.
+        bias_correction: False leaves out Adam's correction for moments that start at zero.
+    """
+
+    __module__ = "msamp.optim"  # Saved files name the public path.
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        decoupled_weight_decay: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        bias_correction: bool = True,
+        exp_avg_dtype: torch.dtype = torch.uint8,
+        exp_avg_sq_dtype: torch.dtype = torch.float16,
+    ) -> None:
+        defaults = _settings.OWN_DEFAULTS | {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "amsgrad": amsgrad,
+            "maximize": maximize,
+            "decoupled_weight_decay": decoupled_weight_decay,
+            "foreach": foreach,
+            "fused": fused,
+            "capturable": capturable,
+            "differentiable": differentiable,
+            "bias_correction": bias_correction,
+            "exp_avg_dtype": exp_avg_dtype,
+            "exp_avg_sq_dtype": exp_avg_sq_dtype,
+        }
+        super().__init__(params, _settings.checked(defaults))
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict):  # torch refuses anything else.
+            param_group.update(_settings.checked(self.defaults | param_group))
+        super().add_param_group(param_group)
+
+    @torch._disable_dynamo
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update each parameter that has a gradient. Return what `closure` returns."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        due = [(p, p.grad, group) for p, group in self._parameters() if p.grad is not None]
+        for parameter, gradient, _ in due:  # All first, so that a refusal leaves no half step.
+            if gradient.layout != torch.strided:
+                raise ValueError(
+                    "low-bit Adam does not support sparse gradients, but got one of shape "
+                    f"{tuple(gradient.shape)}: give that parameter to torch.optim.SparseAdam"
+                )
+            check_dtype(parameter)
+            check_dtype(gradient)
+        with torch.no_grad():
+            for parameter, gradient, group in due:
+                self._update(parameter, gradient, group)
+        return loss
+
+    def state_dict(self) -> StateDict:
+        """Return the state, low-bit as it is held.
+
+        Parameters sharded by FSDP, and DTensors, have their moments as float32 values instead,
+        which can be resharded. They load back without a change.
+        """
+        return self._state_dict(_shards.is_sharded)
+
+    def stock_state_dict(self) -> StateDict:
+        """Return a state that torch's Adam or AdamW loads, with the moments in float32."""
+        saved = self._state_dict(lambda parameter: True)
+        for group in saved["param_groups"]:
+            if not group["bias_correction"]:
+                raise ValueError("torch's Adam cannot continue a run with bias_correction=False")
+            for key in _settings.OWN_DEFAULTS:
+                del group[key]
+        return saved
+
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        """Continue from the state of a low-bit or a stock Adam. A refused one changes nothing.
+
+        As in torch, the saved settings replace this optimizer's, where there are any.
+        """
+        states: dict[Tensor, dict[str, Any]] = {}
+
+        # torch would cast the state to the parameters' dtype, so it gets only the settings. As
+        # hooks, these run after the user's pre-hooks and before their post-hooks.
+        def take_states(_: Optimizer, saved: StateDict) -> StateDict:
+            groups = self._loaded_groups(saved["param_groups"])
+            for ours, group in zip(self.param_groups, groups, strict=True):
+                for parameter, key in zip(ours["params"], group["params"], strict=True):
+                    if saved["state"].get(key):
+                        states[parameter] = _state.loaded(saved["state"][key], parameter, group)
+            return {"state": {}, "param_groups": groups}
+
+        with (
+            self.register_load_state_dict_pre_hook(take_states),
+            self.register_load_state_dict_post_hook(lambda _: self.state.update(states), True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def get_moment(self, parameter: Tensor, name: str) -> Tensor:
+        """Return a copy of "exp_avg" or "exp_avg_sq" in float32, shaped like `parameter`."""
+        return _state.real(name, self._stepped(parameter, name)[name], parameter)
+
+    def set_moment(self, parameter: Tensor, name: str, values: Tensor) -> None:
+        """Replace "exp_avg" or "exp_avg_sq" with `values`, rounded to the storage that it has."""
+        state = self._stepped(parameter, name)
+        dtype = _state.moment(state[name]).codes.dtype
+        state[name] = _state.stored(name, values, parameter, dtype)
+
+    def _update(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
+        state = self.state[parameter]
+        if not state:
+            state.update(_state.fresh(parameter, group))
+        step = int(state["step"]) + 1
+        local = _shards.local(parameter)
+        values = local.contiguous()
+        # The parameter's place in the optimizer is left out of the seed: copies of one weight, as
+        # in two pipeline stages, have different places and must be rounded alike.
+        seed = seeds.derive(step, values.numel())
+        assert seed is not None
+        adam.step(
+            values.view(-1),
+            _shards.local_like(gradient, parameter).resolve_neg().contiguous().view(-1),
+            _state.moment(state["exp_avg"]),
+            _state.moment(state["exp_avg_sq"]),
+            _settings.factors(group, step),
+            seed,
+        )
+        if values is not local:
+            local.copy_(values)
+        torch.autograd.graph.increment_version(parameter)
+        state["step"] += 1
+
+    def _parameters(self) -> Iterator[tuple[Tensor, dict[str, Any]]]:
+        return ((p, group) for group in self.param_groups for p in group["params"])
+
+    def _stepped(self, parameter: Tensor, name: str) -> dict[str, Any]:
+        if name not in _state.NAMES:
+            raise ValueError(f"expected a moment's name, one of {_state.NAMES}, but got {name!r}")
+        if not self.state.get(parameter):
+            raise ValueError(
+                "this optimizer has no moments for that parameter before its first step"
+            )
+        state: dict[str, Any] = self.state[parameter]
+        return state
+
+    def _state_dict(self, wants_real: Callable[[Tensor], bool]) -> StateDict:
+        def decode(_: Optimizer, saved: StateDict) -> None:
+            keys = (key for group in saved["param_groups"] for key in group["params"])
+            for key, (parameter, _group) in zip(keys, self._parameters(), strict=True):
+                if key in saved["state"] and wants_real(parameter):
+                    saved["state"][key] = _state.with_real_moments(saved["state"][key], parameter)
+
+        with self.register_state_dict_post_hook(decode, prepend=True):
+            return super().state_dict()
+
+    def _loaded_groups(self, saved: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        expected, got = (
+            [len(g["params"]) for g in groups] for groups in (self.param_groups, saved)
+        )
+        if expected != got:
+            raise ValueError(
+                f"this optimizer has groups of {expected} parameters, but the saved state has {got}"
+            )
+        groups = [
+            {key: ours[key] for key in self.defaults if key in ours} | theirs
+            for ours, theirs in zip(self.param_groups, saved, strict=True)
+        ]
+        for group in groups:
+            group["decoupled_weight_decay"] |= isinstance(self, LBAdamW)  # As torch's AdamW does.
+        return [_settings.checked(group) for group in groups]
+
+
+class LBAdamW(LBAdam):
+    """`torch.optim.AdamW` with block-scaled low-bit moments. It takes `LBAdam`'s keywords."""
+
+    __module__ = "msamp.optim"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(
+            params, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=True, **options
+        )
+
+
+class DSAdam(LBAdam):
+    """`LBAdam` with the `adam_w_mode` of DeepSpeed's Adam, which decouples the weight decay."""
+
+    __module__ = "msamp.optim"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        *,
+        adam_w_mode: bool = True,
+        **options: Any,
+    ) -> None:
+        super().__init__(params, lr, decoupled_weight_decay=adam_w_mode, **options)
+
+
+def check_dtype(tensor: Tensor) -> None:
+    """Raise unless the kernels can step a parameter or gradient of this dtype."""
+    if tensor.dtype not in FLOAT_DTYPES:
+        raise TypeError(
+            "low-bit Adam expects float32, bfloat16 or float16 parameters and gradients, but got "
+            f"{tensor.dtype} of shape {tuple(tensor.shape)}"
+        )

@@ -1,0 +1,74 @@
+"""A parameter group's settings: what they may be, and what they mean for a step."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from msamp._kernels.moments import FIRST_DTYPES, SECOND_DTYPES, Factors
+
+FORMAT_VERSION = 1
+DTYPES = {"exp_avg": FIRST_DTYPES, "exp_avg_sq": SECOND_DTYPES}
+
+# The version is a setting of each group, since FSDP and torch.distributed.checkpoint drop whatever
+# else stands beside "state" and "param_groups". The latter also refuses a torch.dtype, so a group
+# holds its name.
+OWN_DEFAULTS = {
+    "exp_avg_dtype": "uint8",
+    "exp_avg_sq_dtype": "float16",
+    "bias_correction": True,
+    "msamp_version": FORMAT_VERSION,
+}
+
+
+def checked(group: Mapping[str, Any]) -> dict[str, Any]:
+    """Return these settings as a group holds them. Raise unless low-bit Adam can follow them."""
+    if group["msamp_version"] != FORMAT_VERSION:
+        raise ValueError(
+            f"low-bit Adam reads format {FORMAT_VERSION}, but got {group['msamp_version']!r}"
+        )
+    for option in ("amsgrad", "capturable", "differentiable"):
+        if group.get(option):
+            raise ValueError(f"low-bit Adam does not support {option}=True")
+    for name in ("lr", "eps", "weight_decay"):
+        if not group[name] >= 0:
+            raise ValueError(f"low-bit Adam expects {name} of 0 or more, but got {group[name]!r}")
+    betas = group["betas"]
+    if not (isinstance(betas, tuple | list) and len(betas) == 2 and all(0 <= b < 1 for b in betas)):
+        raise ValueError(f"low-bit Adam expects betas as two numbers in [0, 1), but got {betas!r}")
+    return {**group, **{f"{name}_dtype": _name(storage(group, name)) for name in DTYPES}}
+
+
+def storage(group: Mapping[str, Any], moment: str) -> torch.dtype:
+    """Return the dtype in which a group stores "exp_avg" or "exp_avg_sq"."""
+    setting = group[f"{moment}_dtype"]
+    for dtype in DTYPES[moment]:
+        if setting in (dtype, _name(dtype)):
+            return dtype
+    raise ValueError(
+        f"low-bit Adam expects {moment}_dtype to be one of {DTYPES[moment]}, but got {setting!r}"
+    )
+
+
+def factors(group: Mapping[str, Any], step: int) -> Factors:
+    """Return the kernel's numbers for a parameter's `step`, which counts from 1."""
+    lr, weight_decay = float(group["lr"]), float(group["weight_decay"])
+    beta1, beta2 = map(float, group["betas"])
+    bias1, bias2 = (1 - beta1**step, 1 - beta2**step) if group["bias_correction"] else (1, 1)
+    decoupled = group["decoupled_weight_decay"]
+    sign = -1 if group["maximize"] else 1  # -g + p * wd is -(g - p * wd), with the same square.
+    return Factors(
+        l2=0.0 if decoupled else sign * weight_decay,
+        beta1=beta1,
+        gain1=sign * (1 - beta1),
+        beta2=beta2,
+        gain2=1 - beta2,
+        step_size=lr / bias1 * math.sqrt(bias2),
+        eps=float(group["eps"]) * math.sqrt(bias2),
+        decay=1 - lr * weight_decay if decoupled else 1.0,
+    )
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

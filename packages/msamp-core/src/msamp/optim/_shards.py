@@ -1,0 +1,54 @@
+"""Sharded parameters: the optimizer works on this rank's part, and checkpoints show the whole."""
+
+import sys
+from typing import Any
+
+from torch import Tensor
+
+
+def is_sharded(parameter: Tensor) -> bool:
+    """Return whether a checkpoint of this parameter's state may be cut in other places later."""
+    marked_by_fsdp1 = any(hasattr(parameter, m) for m in ("_fsdp_flattened", "_is_flat_param"))
+    return marked_by_fsdp1 or _dtensor(parameter) is not None
+
+
+def local(parameter: Tensor) -> Tensor:
+    """Return this rank's values, sharing their memory."""
+    dtensor = _dtensor(parameter.detach())
+    values: Tensor = parameter.detach() if dtensor is None else dtensor.to_local()
+    return values
+
+
+def local_like(tensor: Tensor, parameter: Tensor) -> Tensor:
+    """Return the part of `tensor`, which has the parameter's shape, that goes with `local`."""
+    layout, dtensor = _dtensor(parameter), _dtensor(tensor)
+    if layout is None:
+        return tensor.detach() if dtensor is None else local(dtensor.full_tensor())
+    mesh, placements = layout.device_mesh, layout.placements
+    if dtensor is None:
+        return local(_module().distribute_tensor(tensor, mesh, placements, src_data_rank=None))
+    same = dtensor.placements == placements
+    return local(dtensor if same else dtensor.redistribute(mesh, placements))
+
+
+def shaped_like(values: Tensor, parameter: Tensor) -> Tensor:
+    """Return flat local values with the parameter's shape and sharding."""
+    values, layout = values.view(local(parameter).shape), _dtensor(parameter)
+    if layout is not None:
+        values = _module().DTensor.from_local(
+            values,
+            layout.device_mesh,
+            layout.placements,
+            shape=layout.shape,
+            stride=layout.stride(),
+        )
+    return values
+
+
+def _module() -> Any:
+    # It is slow to import, and whoever has a DTensor has imported it.
+    return sys.modules.get("torch.distributed.tensor")
+
+
+def _dtensor(tensor: Tensor) -> Any:
+    return tensor if isinstance(tensor, getattr(_module(), "DTensor", ())) else None
