@@ -1,0 +1,48 @@
+"""Finds the settings under which traffic would not go as FP8."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.distributed import DistributedDataParallel
+from torch import nn
+
+from msamp_megatron._tensor_parallel import is_transformer_engine_linear
+
+
+def refuse_data_parallel(ddp: Any) -> None:
+    if ddp.ddp_config.reduce_scatter_with_fp32_accumulation:
+        raise ValueError(
+            "reduce_scatter_with_fp32_accumulation bypasses FP8. Switch it off, since FP8 "
+            "gradients are summed in float32 anyway, or pass data_parallel=False"
+        )
+
+
+def needs_real_group(layer: nn.Module) -> bool:
+    """Return whether Transformer Engine agrees on scales in C++, which takes no FP8 group."""
+    config = getattr(layer, "config", None)
+    tensorwise = getattr(config, "fp8", None) and getattr(config, "fp8_recipe", "") == "tensorwise"
+    return is_transformer_engine_linear(layer) and bool(tensorwise or getattr(config, "fp4", None))
+
+
+def of_layer(layer: nn.Module) -> Iterator[str]:
+    config = getattr(layer, "config", None)
+    if getattr(config, "tp_comm_overlap", False):
+        yield "tp_comm_overlap (userbuffers) bypasses FP8 in the layers that it overlaps"
+    if getattr(config, "symmetric_ar_type", None):
+        yield "symmetric_ar_type bypasses FP8 in Transformer Engine's all-reduces"
+    if needs_real_group(layer):
+        yield "with fp8_recipe='tensorwise' or fp4, Transformer Engine's layers keep the real group"
+
+
+def of_chunk(chunk: nn.Module) -> Iterator[str]:
+    if any(isinstance(module, DistributedDataParallel) for module in chunk.modules()):
+        return
+    if not (torch.distributed.is_initialized() and parallel_state.model_parallel_is_initialized()):
+        return
+    if parallel_state.get_data_parallel_world_size(with_context_parallel=True) > 1:
+        yield (
+            f"data-parallel traffic stays exact: a {type(chunk).__name__} is not Megatron's "
+            "DistributedDataParallel. Pass the wrapped model, or data_parallel=False"
+        )

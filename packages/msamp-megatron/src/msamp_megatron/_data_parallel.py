@@ -1,0 +1,134 @@
+"""Gives FP8 groups to the buckets of Megatron's DistributedDataParallel."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ReduceOp, Work
+
+from msamp import Recipe
+from msamp.distributed import FP8Group, sharded
+from msamp_megatron import _pieces
+from msamp_megatron._internals import Bucket, BucketGroup, Slot
+from msamp_megatron._weights import Float32Weights, Pending, Weights
+
+KIND = "megatron_gradients"
+
+
+class _BucketsGroup(FP8Group):
+    """The process group of one bucket group, which makes coalesced calls on all of its buckets.
+
+    It knows the buckets, so it sends each parameter's piece by itself, and leaves out the padding.
+    """
+
+    def __init__(
+        self, group: Any, recipe: Recipe, buckets: list[Bucket], weights: Sequence[Weights] = ()
+    ) -> None:
+        super().__init__(group, recipe, kind=KIND)
+        self._buckets, self._weights = buckets, weights
+
+    def allreduce_coalesced(self, tensors: Sequence[Tensor], opts: Any = None) -> Work | None:
+        grads = []
+        for bucket, tensor in zip(self._buckets, tensors, strict=True):
+            # Between instances of the distributed optimizer, it is only a shard of the bucket.
+            start = int(tensor.storage_offset() - bucket.grads.storage_offset())
+            grads += _gradients(bucket, slice(start, start + len(tensor)))
+        return sharded.all_reduce(grads, **self._start_reduction(opts))
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
+    ) -> Work | None:
+        by_owner: list[list[Tensor]] = [[] for _ in range(self.size())]
+        for bucket in self._buckets:
+            for rank, grads in enumerate(by_owner):
+                grads += _gradients(bucket, _pieces.shard(bucket, rank, self.size()))
+        return sharded.reduce_scatter(
+            by_owner[self.rank()], by_owner, **self._start_reduction(opts)
+        )
+
+    def all_gather_single_coalesced(
+        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
+    ) -> Any:
+        return _Gathers([weights.gather() for weights in self._weights])
+
+    # The names of torch 2.12 and older.
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+
+    def _start_reduction(self, opts: Any) -> dict[str, Any]:
+        """Announce the coming step, and return the reduction's arguments."""
+        for weights in self._weights:
+            weights.expect_step()
+        op = ReduceOp.SUM if opts is None else opts.reduceOp
+        return {"op": op, "group": self, "async_op": True, "recipe": self.recipe, "kind": KIND}
+
+
+class _Gathers:
+    def __init__(self, gathers: list[Pending]) -> None:
+        self._gathers = gathers
+
+    def wait(self) -> bool:
+        return all(gather.wait() for gather in self._gathers)
+
+
+def slots(group: BucketGroup) -> list[Slot]:
+    """Return the places where a bucket group has a process group of more than one rank."""
+    return [s for s in (group.slot, group.between_instances) if s and s.get().size() > 1]
+
+
+def convert(ddp: Any, groups: list[BucketGroup], recipe: Recipe, undo: ExitStack) -> None:
+    all_weights: list[Weights] = []
+    for group in groups:
+        for slot in slots(group):
+            real, weights = slot.get(), []
+            if slot is group.slot and ddp.ddp_config.use_distributed_optimizer:
+                weights = [_weights(bucket, real, recipe, ddp) for bucket in group.buckets]
+            slot.set(_BucketsGroup(real, recipe, group.buckets, weights))
+            undo.callback(slot.set, real)
+            all_weights += weights
+    for each in all_weights:
+        undo.callback(each.close)
+    if all_weights:
+        _watch(ddp.module, all_weights, undo)
+
+
+def _gradients(bucket: Bucket, within: slice) -> list[Tensor]:
+    return _pieces.views(bucket.grads, _pieces.pieces(bucket, within))
+
+
+def _weights(bucket: Bucket, group: Any, recipe: Recipe, ddp: Any) -> Weights:
+    assert bucket.weights is not None
+    if ddp.ddp_config.reuse_grad_buf_for_mxfp8_param_ag:
+        return Weights(bucket, group, recipe, "reuse_grad_buf_for_mxfp8_param_ag")
+    if bucket.weights.dtype == torch.float32:
+        return Float32Weights(bucket, group, recipe)
+    quantized = not bucket.weights.is_floating_point()
+    return Weights(bucket, group, recipe, "fp8_param_gather" if quantized else None)
+
+
+def _watch(model: nn.Module, weights: list[Weights], undo: ExitStack) -> None:
+    """Tell the weights of loads, state dicts and forwards. The first two may start at any layer."""
+    float32 = [each for each in weights if isinstance(each, Float32Weights)]
+    on_load = _Hook([each.expect_load for each in weights])
+    on_state_dict = _Hook([each.separate for each in float32])
+    for layer in model.modules():
+        undo.enter_context(layer.register_load_state_dict_pre_hook(on_load))
+        if float32:
+            undo.enter_context(layer.register_state_dict_pre_hook(on_state_dict))
+    if float32:
+        on_forward = _Hook([each.expect_forward for each in float32])
+        undo.enter_context(model.register_forward_pre_hook(on_forward, prepend=True))
+
+
+class _Hook:
+    def __init__(self, calls: list[Callable[[], None]]) -> None:
+        self._calls = calls
+
+    def __call__(self, *arguments: Any) -> None:
+        for call in self._calls:
+            call()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Hook":
+        return _Hook([])  # A copy of the model is in no bucket.

@@ -1,0 +1,81 @@
+"""`enable_fp8`: one call for a whole model."""
+
+import warnings
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from megatron.core.distributed import DistributedDataParallel
+from torch import nn
+
+from msamp import Recipe
+from msamp.distributed import FP8Group
+from msamp_megatron import _bypasses, _data_parallel, _internals, _tensor_parallel
+
+
+class Handle:
+    """What `enable_fp8` returns. Dropping it leaves FP8 on."""
+
+    def __init__(self, undo: ExitStack) -> None:
+        self._undo = undo
+
+    def disable(self) -> None:
+        """Give the model its real groups back. Call it on every rank, between steps."""
+        self._undo.close()
+
+
+def enable_fp8(
+    model: nn.Module | Sequence[nn.Module],
+    recipe: Recipe = Recipe(),
+    *,
+    tensor_parallel: bool = True,
+    data_parallel: bool = True,
+) -> Handle:
+    """Send a Megatron model's traffic as FP8. Call it on every rank, between steps.
+
+    Args:
+        model: A module, Megatron's DistributedDataParallel, or a list of model chunks.
+        recipe: How to round.
+        tensor_parallel: Convert the parallel linears and the embedding, with sequence parallelism.
+        data_parallel: Convert gradient buckets and the distributed optimizer's parameter gather.
+    """
+    chunks: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
+    if not chunks or not all(isinstance(chunk, nn.Module) for chunk in chunks):
+        got = [type(chunk).__name__ for chunk in chunks]
+        raise TypeError(f"enable_fp8 expects a module or a list of modules, but got {got}")
+    if not isinstance(recipe, Recipe):
+        raise TypeError(f"enable_fp8 expects recipe to be an msamp.Recipe, but got {recipe!r}")
+    if not (tensor_parallel or data_parallel):
+        raise ValueError("enable_fp8 expects tensor_parallel or data_parallel, but both are off")
+    whole = nn.ModuleList(chunks)
+
+    layers = list(_tensor_parallel.parallel_layers(whole)) if tensor_parallel else []
+    notes = [note for layer in layers for note in _bypasses.of_layer(layer)]
+    layers = [layer for layer in layers if not _bypasses.needs_real_group(layer)]
+    slots = [_internals.layer_slot(layer) for layer in layers]
+    buckets = {}
+    if data_parallel:
+        notes += [note for chunk in chunks for note in _bypasses.of_chunk(chunk)]
+        for module in whole.modules():
+            if isinstance(module, DistributedDataParallel):
+                _bypasses.refuse_data_parallel(module)
+                buckets[module] = list(_internals.bucket_groups(module))
+                slots += [slot for group in buckets[module] for slot in _data_parallel.slots(group)]
+
+    if any(isinstance(slot.get(), FP8Group) for slot in slots):
+        raise ValueError("FP8 is already on for this model: call disable() on its handle first")
+    if not slots:
+        notes.append(
+            "nothing to convert: no parallel linear, embedding or Megatron DistributedDataParallel "
+            "that was asked for spans more than one rank"
+        )
+    for note in dict.fromkeys(notes):
+        warnings.warn(f"enable_fp8: {note}", stacklevel=2)
+
+    with ExitStack() as undo:  # If a step fails, the earlier ones are undone.
+        logit_layers = _tensor_parallel.logit_layers(whole)
+        for layer in layers:
+            _tensor_parallel.convert(layer, recipe, layer in logit_layers, undo)
+        for ddp, groups in buckets.items():
+            _data_parallel.convert(ddp, groups, recipe, undo)
+        return Handle(undo.pop_all())

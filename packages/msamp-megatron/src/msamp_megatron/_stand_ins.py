@@ -1,0 +1,70 @@
+"""What `cpu_mode` replaces, and with what."""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from msamp_megatron import _internals
+
+_FACTORIES = ("arange", "empty", "full", "ones", "tensor", "zeros")
+
+
+def stand_ins() -> Iterator[tuple[Any, str, Any]]:
+    """Yield an owner, the name of its attribute, and the replacement."""
+    for name in _FACTORIES:
+        yield torch, name, _on_cpu(getattr(torch, name))
+    yield torch.cuda, "current_device", lambda: torch.device("cpu")
+    yield torch.cuda, "synchronize", _nothing
+    yield torch.cuda, "Stream", _NoStream
+    yield Tensor, "cuda", lambda tensor, *args, **kwargs: tensor
+    yield Tensor, "type", _cuda_type
+    yield *_internals.rng_fork(), lambda *args, **kwargs: contextlib.nullcontext()
+    for place in _internals.cuda_rng_state_accessors():
+        yield *place, _nothing
+    norm, name = _internals.torch_norm_constructor()
+    yield norm, name, staticmethod(_sequence_parallel(getattr(norm, name)))
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+class _NoStream:
+    __init__ = _nothing
+
+
+def _on_cpu(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @functools.wraps(factory)
+    def make(*args: Any, **kwargs: Any) -> Tensor:
+        if "device" in kwargs and str(kwargs["device"]).startswith("cuda"):
+            kwargs["device"] = "cpu"
+        return factory(*args, **kwargs)
+
+    return make
+
+
+def _cuda_type(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Megatron's optimizers tell dtypes apart by names like "torch.cuda.FloatTensor"."""
+    result = torch._C.TensorBase.type(tensor, *args, **kwargs)
+    if isinstance(result, str) and tensor.is_cpu:
+        return result.replace("torch.", "torch.cuda.")
+    return result
+
+
+def _sequence_parallel(construct: Callable[..., nn.Module]) -> Callable[..., nn.Module]:
+    """Let torch's norms be sequence parallel. Megatron sums the gradients of marked parameters."""
+
+    def make(cls: type, config: Any, *args: Any, **kwargs: Any) -> nn.Module:
+        plain = copy.copy(config)
+        plain.sequence_parallel = False
+        norm = construct(cls, plain, *args, **kwargs)
+        for param in norm.parameters():
+            vars(param)["sequence_parallel"] = config.sequence_parallel
+        return norm
+
+    return make

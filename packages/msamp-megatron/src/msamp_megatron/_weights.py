@@ -1,0 +1,207 @@
+"""The distributed optimizer's parameter gather, as differences.
+
+The *weights* are what the model computes with: the same bits on every rank. An optimizer step
+writes new values over this rank's *shard* of the bucket. The gather sends their difference from
+the weights that everyone had, and all ranks add it. What one step loses, the next one sends.
+
+Nothing here needs saving. The weights are in the model's checkpoint, and the masters in the
+optimizer's.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import Work
+
+from msamp import Recipe
+from msamp.distributed import sharded
+from msamp_megatron import _internals, _pieces
+from msamp_megatron._internals import Bucket
+
+KIND = "megatron_parameters"
+
+
+class Pending:
+    """A gather in flight, with what is to be done once it has arrived."""
+
+    def __init__(self, work: Work | None, then: Callable[[], None]) -> None:
+        self._work, self._then = work, then
+
+    def wait(self) -> bool:
+        if self._work is not None:
+            self._work.wait()
+            self._work = None
+            self._then()
+        return True
+
+
+class Weights:
+    """The weights of a 16-bit bucket, whose masters the optimizer keeps elsewhere."""
+
+    def __init__(self, bucket: Bucket, group: Any, recipe: Recipe, exact: str | None) -> None:
+        """`exact` is the reason, if there is one, why the bucket cannot travel as differences."""
+        assert bucket.weights is not None
+        self._bucket, self._group, self._exact = bucket, group, exact
+        # Rounding errors are sent later anyway, and noise would split a tied weight's copies.
+        self._recipe = dataclasses.replace(recipe, rounding="nearest")
+        self._shards = [_pieces.shard(bucket, rank, group.size()) for rank in range(group.size())]
+        self._pieces = [_pieces.pieces(bucket, shard) for shard in self._shards]
+        self._own = self._shards[group.rank()]
+        self._buffer = self._weights = bucket.weights
+        self._before_step = torch.empty_like(self._buffer[self._own])
+        self._step_expected = False
+        self._aligned = False
+        self._optimizer_checked = False
+        self._pending = Pending(None, self._arrived)
+
+    def expect_step(self) -> None:
+        """When gradients are reduced: keep the shard that the optimizer is about to overwrite."""
+        self._before_step.copy_(self._weights[self._own])
+        self._step_expected = True
+
+    def expect_load(self) -> None:
+        self._pending.wait()
+        self._step_expected = self._aligned = False
+
+    def gather(self) -> Pending:
+        if self._step_expected and not self._optimizer_checked:
+            self._check_optimizer()
+        if self._exact:
+            work = self._copy_shards(self._buffer, self._exact)
+        elif self._step_expected:
+            work = self._add_differences()
+        else:
+            work = self._align()
+        self._step_expected = False
+        self._pending = Pending(work, self._arrived)
+        return self._pending
+
+    def close(self) -> None:
+        self._pending.wait()
+
+    def _check_optimizer(self) -> None:
+        """Once, ask the owners whether the weights are part of the masters. Only they can tell."""
+        own = self._pieces[self._group.rank()]
+        mine = any(_internals.is_part_of_its_master(param) for param, _ in own)
+        anyone = torch.tensor([int(mine)], device=self._buffer.device)
+        torch.distributed.all_reduce(anyone, group=self._group)
+        if anyone.item():
+            self._exact = "precision-aware optimizer"
+        self._optimizer_checked = True
+
+    def _add_differences(self) -> Work | None:
+        updated = self._take_update()
+        self._weights[self._own].copy_(self._before_step)
+        if not self._aligned:
+            Pending(self._align(), self._arrived).wait()
+        start = self._own.start
+        own = self._pieces[self._group.rank()]
+        return sharded.all_gather(
+            [_pieces.views(self._weights, pieces) for pieces in self._pieces],
+            [updated[span.start - start : span.stop - start] for _, span in own],
+            self._group,
+            async_op=True,
+            recipe=self._recipe,
+            kind=KIND,
+            exact=[
+                ["one-dimensional" if param.dim() < 2 else None for param, _ in pieces]
+                for pieces in self._pieces
+            ],
+            differences=True,
+        )
+
+    def _take_update(self) -> Tensor:
+        return self._buffer[self._own].clone()
+
+    def _align(self) -> Work | None:
+        """Make all ranks' weights the same, which differences would never do.
+
+        If they are the same already, nothing changes. So a resumed run equals an unbroken one.
+        """
+        self._aligned = True
+        return self._copy_shards(self._weights, "aligning replicas")
+
+    def _arrived(self) -> None:
+        pass
+
+    def _copy_shards(self, flat: Tensor, because: str, shift: int = 0) -> Work | None:
+        """Give every rank the exact shard r + `shift` of rank r."""
+        shards = [[flat[shard]] for shard in self._shards[shift:] + self._shards[:shift]]
+        own, exact = shards[self._group.rank()], [[because]] * len(shards)
+        return sharded.all_gather(shards, own, self._group, True, kind=KIND, exact=exact)
+
+
+class Float32Weights(Weights):
+    """The weights of a float32 bucket, whose shard in the bucket *is* the optimizer's master.
+
+    The masters stay there, and the model's parameters move to a copy. An optimizer makes its
+    masters as views of the parameters, so they move as late as they can: at the first training
+    forward or state dict. Until the first step they move anew before each write, in case the
+    optimizer was made after that.
+    """
+
+    def __init__(self, bucket: Bucket, group: Any, recipe: Recipe) -> None:
+        super().__init__(bucket, group, recipe, exact=None)
+        self._stepped = False
+        self._known_masters = torch.empty_like(self._before_step)
+        self._known_weights = torch.empty_like(self._before_step)
+
+    def separate(self) -> None:
+        """Move the parameters off the masters, so that a checkpoint can load into both."""
+        if self._weights is self._buffer:
+            self._move()
+            self._arrived()
+
+    def expect_forward(self) -> None:
+        if not self._aligned and torch.is_grad_enabled():
+            Pending(self._align(), self._arrived).wait()
+
+    def expect_step(self) -> None:
+        self.separate()
+        self._pass_edits_to_masters()
+        super().expect_step()
+
+    def close(self) -> None:
+        super().close()
+        if self._weights is not self._buffer:
+            self._pass_edits_to_masters()
+            Pending(self._copy_shards(self._buffer, "switching off"), self._arrived).wait()
+            self._move_to(self._buffer)
+
+    def _take_update(self) -> Tensor:
+        if not self._stepped:
+            self._move()
+            self._stepped = True
+        return self._buffer[self._own]
+
+    def _align(self) -> Work | None:
+        # A checkpoint that was loaded before the move left masters in this rank's shard of the
+        # weights. So each shard is taken from a rank that does not own it.
+        self.separate()
+        self._pass_edits_to_masters()
+        if not self._stepped:
+            self._move()
+        self._aligned = True
+        return self._copy_shards(self._weights, "aligning replicas", shift=-1)
+
+    def _arrived(self) -> None:
+        self._known_masters.copy_(self._buffer[self._own])
+        self._known_weights.copy_(self._weights[self._own])
+
+    def _pass_edits_to_masters(self) -> None:
+        """Let weights that were loaded or edited reach the masters, unless those were set too."""
+        masters, weights = self._buffer[self._own], self._weights[self._own]
+        edited = (weights != self._known_weights) & (masters == self._known_masters).all()
+        masters.copy_(weights.where(edited, masters))
+
+    def _move(self) -> None:
+        with torch.inference_mode(False):  # An evaluation may come before the first step.
+            self._move_to(self._weights.clone())
+
+    def _move_to(self, weights: Tensor) -> None:
+        self._weights = weights
+        for param, span in self._bucket.spans.items():
+            param.data = weights[span].view(param.shape)
