@@ -2,8 +2,9 @@
 
 import importlib.metadata
 
-from msamp import ddp, distributed
+from msamp import ddp, distributed, nn, optim
 from msamp._formats import Dtypes, Recipe
+from msamp._initialize import initialize
 from msamp._stats import reset_stats, sample_stats, stats
 from msamp._tensor import ScalingMeta, ScalingTensor, cast, quantize
 from msamp.distributed._dist_op import DistOp
@@ -24,6 +25,9 @@ __all__ = [
     "cast",
     "ddp",
     "distributed",
+    "initialize",
+    "nn",
+    "optim",
     "quantize",
     "reset_stats",
     "sample_stats",

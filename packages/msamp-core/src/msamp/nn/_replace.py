@@ -1,0 +1,158 @@
+"""Turns a model's linear layers into `FP8Linear`."""
+
+import fnmatch
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from msamp._formats import FLOAT_DTYPES, Dtypes, QType
+from msamp.nn._linear import CastingLinear, FP8Linear, Gemm, check_gemm
+
+Exclude = str | Iterable[str] | Callable[[str, nn.Module], bool] | None
+
+_Model = TypeVar("_Model", bound=nn.Module)
+_HEAD_NAMES = {"lm_head", "head", "classifier", "score", "qa_outputs", "output_layer"}
+
+
+class LinearReplacer:
+    """Converts linear layers in place, so that parameters, ties, hooks and names all stay."""
+
+    @staticmethod
+    def replace(
+        model: _Model,
+        weight_qtype: QType | None = None,
+        *,
+        gemm: Gemm = "auto",
+        exclude: Exclude = None,
+        include_head: bool = False,
+    ) -> _Model:
+        """Make each `nn.Linear` and Hugging Face Conv1D an `FP8Linear`, and return `model`.
+
+        Subclasses are left alone, since they have a `forward` of their own.
+
+        Args:
+            weight_qtype: Store the weights as `Dtypes.kbfloat16`, `kfloat16` or `kfloat32`. One
+                shared with another kind of layer keeps its dtype. None: all keep theirs.
+            gemm: As for `FP8Linear`.
+            exclude: Modules to leave alone, with all that is in them: names or glob patterns, which
+                match the end of a module's dotted name, or a function of that name and the module.
+            include_head: Give the output head FP8 matmuls too.
+        """
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"expected a torch.nn.Module, but got {type(model).__name__}")
+        check_gemm(gemm)
+        dtype = _weight_dtype(weight_qtype)
+        excluded = _excluded(model, exclude)
+        layers = [m for m in model.modules() if _is_convertible(m) and m not in excluded]
+        heads = set() if include_head else _heads(model)
+        recast = set() if dtype is None else _store_weights(model, layers, dtype)
+        for layer in layers:
+            if layer not in heads:
+                _set_class(layer, gemm)
+            elif layer in recast and type(layer) is nn.Linear:
+                layer.__class__ = CastingLinear
+            elif layer in recast and _is_conv1d(layer):
+                _set_class(layer, gemm=False)
+        _turn_off_fused_inference(model)
+        return model
+
+
+def _weight_dtype(qtype: QType | None) -> torch.dtype | None:
+    if Dtypes.is_fp8_qtype(qtype):
+        raise ValueError(
+            f"weight_qtype={qtype} would round the master weights to FP8. The matmul's copy is FP8 "
+            "already: store them as Dtypes.kbfloat16, kfloat16 or kfloat32"
+        )
+    return None if qtype is None else Dtypes.get_dtype_from_qtype(qtype)
+
+
+def _is_conv1d(module: nn.Module) -> bool:
+    return type(module) is getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
+
+
+def _is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear | FP8Linear) or _is_conv1d(module)
+
+
+def _is_convertible(module: Any) -> bool:
+    ours = isinstance(module, FP8Linear | CastingLinear)
+    known = ours or type(module) is nn.Linear or _is_conv1d(module)
+    # A `forward` set on the instance would go on calling the old class's.
+    return known and "forward" not in vars(module) and module.weight.dtype in FLOAT_DTYPES
+
+
+def _set_class(layer: Any, gemm: Gemm) -> None:
+    if _is_conv1d(layer):
+        from msamp.nn._conv1d import FP8Conv1D
+
+        layer.__class__ = FP8Conv1D
+    elif not isinstance(layer, FP8Linear):
+        layer.__class__ = FP8Linear
+    layer.gemm = gemm
+
+
+def _excluded(model: nn.Module, exclude: Exclude) -> set[nn.Module]:
+    named = list(model.named_modules(remove_duplicate=False))
+    if callable(exclude):
+        found = [module for name, module in named if exclude(name, module)]
+    else:
+        found = []
+        for pattern in [exclude] if isinstance(exclude, str) else exclude or ():
+            if not isinstance(pattern, str):
+                raise TypeError(f"exclude expects names or a function, but got {pattern!r}")
+            matches = [m for name, m in named if fnmatch.fnmatchcase(f".{name}", f"*.{pattern}")]
+            if not matches:
+                raise ValueError(f"exclude has {pattern!r}, which names no module of the model")
+            found += matches
+    return {inner for module in found for inner in module.modules()}
+
+
+def _heads(model: nn.Module) -> set[nn.Module]:
+    """Return the layers that produce the model's output, as far as its structure tells."""
+    linears = {name: m for name, m in model.named_modules() if _is_linear(m)}
+    embeddings = {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
+    getters = (getattr(m, "get_output_embeddings", None) for m in model.modules())
+    declared = [getter() for getter in getters if getter is not None]
+    heads = {
+        layer
+        for name, layer in linears.items()
+        if layer in declared
+        or name.rpartition(".")[2] in _HEAD_NAMES
+        or any(parameter in embeddings for parameter in layer.parameters())
+    }
+    if heads or len(linears) < 2:
+        return heads
+    # Otherwise it is the last one, unless that belongs to a stack of blocks.
+    *_, last = linears.values()
+    stacks = (m for m in model.modules() if isinstance(m, nn.ModuleList))
+    return (
+        set() if any(last in stack.modules() and last not in stack for stack in stacks) else {last}
+    )
+
+
+def _store_weights(model: nn.Module, layers: list[Any], dtype: torch.dtype) -> set[nn.Module]:
+    """Cast the weights that only `layers` use, and return the layers that have one."""
+    others = set(model.modules()).difference(layers)
+    shared = {parameter for module in others for parameter in module.parameters(recurse=False)}
+    owners = [m for m in layers if isinstance(m.weight, nn.Parameter) and m.weight not in shared]
+    for layer in owners:
+        weight = layer.weight
+        if weight.dtype != dtype:
+            gradient, weight.grad = weight.grad, None
+            weight.data = weight.data.to(dtype)
+            weight.grad = None if gradient is None else gradient.to(dtype)
+    return set(owners)
+
+
+def _turn_off_fused_inference(model: nn.Module) -> None:
+    """torch's encoder layer has an inference path that reads the weights and skips the layers."""
+    for module in model.modules():
+        encoder = isinstance(module, nn.TransformerEncoder | nn.TransformerEncoderLayer)
+        if encoder and any(isinstance(m, FP8Linear | CastingLinear) for m in module.modules()):
+            if isinstance(module, nn.TransformerEncoder):
+                module.use_nested_tensor = False
+            else:
+                vars(module)["activation_relu_or_gelu"] = 0

@@ -1,0 +1,69 @@
+"""Turns a stock Adam into a low-bit one, in place."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from msamp.optim import _settings, _state
+from msamp.optim._adam import LBAdam, LBAdamW, check_dtype
+
+_LOW_BIT: dict[type[Optimizer], type[LBAdam]] = {
+    torch.optim.Adam: LBAdam,
+    torch.optim.AdamW: LBAdamW,
+}
+
+
+def prepare(optimizer: Optimizer) -> Callable[[], None]:
+    """Check that `optimizer` can become low-bit, and return the function that makes it so.
+
+    It stays the same object, so its schedulers, hooks and every other reference to it still hold.
+    """
+    if isinstance(optimizer, LBAdam):
+        return lambda: None
+    if type(optimizer) not in _LOW_BIT:
+        raise TypeError(
+            "O2 expects torch.optim.Adam or AdamW, or one of msamp.optim, but got "
+            f'{type(optimizer).__name__}: use opt_level="O1" to keep this optimizer'
+        )
+    scheduled = hasattr(optimizer.step, "_wrapped_by_lr_sched")
+    if "step" in vars(optimizer) and not scheduled:
+        raise ValueError(
+            "this optimizer's step has been replaced: call msamp.initialize before that"
+        )
+    groups = [_settings.checked(_settings.OWN_DEFAULTS | group) for group in optimizer.param_groups]
+    states = {}
+    for group in groups:
+        for parameter in group["params"]:
+            if parameter.requires_grad:
+                check_dtype(parameter)
+            if optimizer.state.get(parameter):
+                states[parameter] = _state.loaded(optimizer.state[parameter], parameter, group)
+
+    def convert() -> None:
+        optimizer.__class__ = _LOW_BIT[type(optimizer)]
+        optimizer._patch_step_function()  # As Optimizer.__init__ does: it runs the step hooks.
+        optimizer.defaults.update(_settings.OWN_DEFAULTS)
+        for old, new in zip(optimizer.param_groups, groups, strict=True):
+            old.update(new)
+        optimizer.state.update(states)
+        # With this, which fused Adam sets, GradScaler would leave unscaling to the step.
+        vars(optimizer).pop("_step_supports_amp_scaling", None)
+        if scheduled:
+            vars(optimizer)["step"] = _step_for_schedulers(weakref.ref(optimizer))
+
+    return convert
+
+
+def _step_for_schedulers(reference: Callable[[], Any]) -> Callable[..., Any]:
+    """A scheduler wraps `step` to learn that it ran, and its wrapper holds the old class's."""
+
+    def step(*args: Any, **kwargs: Any) -> Any:
+        optimizer = reference()
+        optimizer._opt_called = True
+        return type(optimizer).step(optimizer, *args, **kwargs)
+
+    vars(step)["_wrapped_by_lr_sched"] = True
+    return step

@@ -1,0 +1,243 @@
+"""FP8Linear's arithmetic, and LinearReplacer."""
+
+import copy
+import logging
+import pickle
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from checks import assert_same_bits, error, normal
+from torch import nn
+
+import msamp
+from msamp import Dtypes
+from msamp.nn import FP8Linear, LinearReplacer, _linear, clip_grad_norm_
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def _pass(layer, x, run=None):
+    """The output, and the gradients of the input, weight and bias."""
+    x = x.clone().requires_grad_()
+    output = (layer if run is None else run)(x)
+    grad = normal(*output.shape, seed=1, dtype=output.dtype)
+    return output, *torch.autograd.grad(output, [x, layer.weight, layer.bias], grad)
+
+
+def _converted(model):
+    return [name for name, module in model.named_modules() if isinstance(module, FP8Linear)]
+
+
+def _mlp():
+    return nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), nn.ReLU(inplace=True), nn.Linear(8, 2))
+
+
+@pytest.mark.parametrize(
+    ("batch", "inputs", "outputs"),
+    [((32,), 64, 48), ((3,), 768, 2), ((2, 5), 17, 33), ((), 5, 1), ((0,), 768, 2), ((4, 0), 3, 5)],
+)
+def test_operands_are_rounded_to_e4m3_and_gradients_to_e5m2(batch, inputs, outputs):
+    layer, x = FP8Linear(inputs, outputs, gemm=True), normal(*batch, inputs)
+    grad = normal(*batch, outputs, seed=1).reshape(-1, outputs)
+    x8, weight8 = (msamp.cast(t, Dtypes.kfloat8_e4m3).float() for t in (x, layer.weight))
+    grad8 = msamp.cast(grad, Dtypes.kfloat8_e5m2).float()
+    expected = (
+        F.linear(x8, weight8, layer.bias),
+        (grad8 @ weight8).view(x.shape),
+        grad8.t() @ x8.view(-1, inputs),
+        grad.sum(dim=0),
+    )
+    torch.testing.assert_close(_pass(layer, x), expected)
+
+
+@pytest.mark.parametrize("size", [1e-20, 1.0, 1e20])
+def test_the_error_is_bounded_at_any_scale(size):
+    exact = nn.Linear(128, 96)
+    exact.bias.data.zero_()
+    layer, x = LinearReplacer.replace(copy.deepcopy(exact), gemm=True), normal(64, 128) * size
+    errors = [error(*pair) for pair in zip(_pass(layer, x), _pass(exact, x), strict=True)]
+    assert 0.01 < errors[0] < 0.045
+    assert max(errors[1:3]) < 0.07
+
+
+@pytest.mark.parametrize("gemm", ["auto", False])
+def test_without_fp8_matmuls_it_is_the_ordinary_layer(gemm, caplog):
+    _linear._has_fp8_matmuls.cache_clear()
+    exact = nn.Linear(20, 10)
+    layer = LinearReplacer.replace(copy.deepcopy(exact), gemm=gemm)
+    with caplog.at_level(logging.INFO, "msamp"):
+        for x in (normal(3, 20), normal(2, 3, 20)):
+            torch.testing.assert_close(_pass(layer, x), _pass(exact, x), rtol=0, atol=0)
+    assert caplog.text.count("ordinary matmul") == (gemm == "auto")
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 20), (20,), (0, 20)])
+def test_a_bfloat16_weight_serves_a_float32_input(shape):
+    exact = nn.Linear(20, 10)
+    layer = LinearReplacer.replace(copy.deepcopy(exact), Dtypes.kbfloat16)
+    exact.weight.data = layer.weight.data.float()
+    got, expected = _pass(layer, normal(*shape)), list(_pass(exact, normal(*shape)))
+    expected[2] = expected[2].bfloat16()
+    torch.testing.assert_close(got, expected)
+
+
+@pytest.mark.parametrize("gemm", [True, False])
+@pytest.mark.parametrize("stored", [None, Dtypes.kbfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_autocast_sets_the_output_dtype(dtype, stored, gemm):
+    exact = nn.Linear(64, 32)
+    layer = LinearReplacer.replace(copy.deepcopy(exact), stored, gemm=gemm)
+    got = _pass(layer, normal(16, 64), torch.autocast("cpu", dtype)(layer.forward))
+    assert got[0].dtype == dtype
+    for ours, theirs in zip(got, _pass(exact, normal(16, 64)), strict=True):
+        assert error(ours, theirs) < 0.07
+
+
+@pytest.mark.parametrize("gemm", [True, "auto"])
+def test_it_compiles_as_one_graph(gemm):
+    layer = LinearReplacer.replace(nn.Linear(20, 10), Dtypes.kbfloat16, gemm=gemm)
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    for x in (normal(3, 20), normal(32, 20)):
+        torch.testing.assert_close(_pass(layer, x, compiled), _pass(layer, x))
+
+
+@pytest.mark.parametrize(("gemm", "itemsize"), [(True, 1), (False, 4)])
+def test_only_the_activation_is_saved_and_backward_frees_it(gemm, itemsize):
+    layer, saved = LinearReplacer.replace(nn.Linear(64, 48), Dtypes.kbfloat16, gemm=gemm), []
+
+    def pack(tensor):
+        if tensor is not layer.weight and tensor.numel() > 1:
+            tensor = tensor.detach()
+            saved.append((weakref.ref(tensor), tensor.nbytes))
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        loss = layer(normal(32, 64).requires_grad_()).sum()
+    [(activation, nbytes)] = saved
+    assert nbytes == 32 * 64 * itemsize
+    assert activation() is not None
+    loss.backward()
+    assert activation() is None
+    assert loss.grad_fn is not None
+
+
+@pytest.mark.parametrize("bad", [torch.inf, torch.nan])
+def test_an_overflow_stays_visible_and_zeros_stay_zero(bad):
+    layer, x = FP8Linear(16, 16, bias=False, gemm=True), torch.zeros(4, 16)
+    assert not layer(x).any()
+    x[0, 0] = bad
+    assert not layer(x)[0].isfinite().any()
+    layer(normal(4, 16)).backward(x)
+    assert not layer.weight.grad[0].isfinite().any()
+
+
+def test_a_wrong_input_is_refused():
+    layer = FP8Linear(15, 4, gemm=True)
+    with pytest.raises(ValueError, match=r"15 features, but got shape \(2, 14\)"):
+        layer(torch.ones(2, 14))
+    with pytest.raises(TypeError, match="float64"):
+        layer(torch.ones(2, 15).double())
+
+
+def test_ties_frozen_weights_hooks_and_keys_stay():
+    model, calls = _mlp(), []
+    model[1].weight = model[0].weight
+    model[0].weight.requires_grad_(False)
+    model[1].register_forward_hook(lambda *_: calls.append(1))
+    before = dict(model.named_parameters(remove_duplicate=False))
+    assert LinearReplacer.replace(model, Dtypes.kbfloat16, gemm=True) is model
+    model(normal(3, 8)).sum().backward()
+    assert list(model.state_dict()) == list(before)
+    assert all(model.get_parameter(name) is before[name] for name in before)
+    assert model[0].weight.grad is None
+    assert model[0].bias.grad.any()
+    assert (model[3].weight.dtype, model[3].bias.dtype) == (torch.bfloat16, torch.float32)
+    assert calls == [1]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, ["body.0", "body.1"]),
+        ({"include_head": True}, ["body.0", "body.1", "body.3"]),
+        ({"exclude": "0"}, ["body.1"]),
+        ({"exclude": ["bo*"]}, []),
+        ({"exclude": lambda name, module: name == "body.1"}, ["body.0"]),
+    ],
+)
+def test_the_head_and_excluded_layers_are_left(options, expected):
+    assert (
+        _converted(LinearReplacer.replace(nn.ModuleDict({"body": _mlp()}), **options)) == expected
+    )
+
+
+def test_a_head_is_known_by_its_name_and_a_stack_of_blocks_has_none():
+    named = nn.ModuleDict({"lm_head": nn.Linear(2, 2), "inner": nn.Linear(2, 2)})
+    assert _converted(LinearReplacer.replace(named)) == ["inner"]
+    assert len(_converted(LinearReplacer.replace(nn.ModuleList([_mlp(), _mlp()])))) == 6
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"gemm": "yes"}, "gemm must be"),
+        ({"weight_qtype": Dtypes.kfloat8_e4m3}, "master weights"),
+        ({"weight_qtype": torch.bfloat16}, "qtype must be"),
+        ({"weight_qtype": Dtypes.kbfloat16, "exclude": "lm_haed"}, "'lm_haed', which names no"),
+    ],
+)
+def test_a_bad_option_changes_nothing(options, message):
+    model = _mlp()
+    with pytest.raises((TypeError, ValueError), match=message):
+        LinearReplacer.replace(model, **options)
+    assert not _converted(model)
+    assert model[0].weight.dtype == torch.float32
+
+
+def test_gpt2_with_conv1d_and_a_tied_head():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config(vocab_size=50, n_embd=32, n_layer=1, n_head=2, n_positions=8)
+    exact, tokens = GPT2LMHeadModel(config).eval(), torch.randint(50, (4, 8))
+    model = LinearReplacer.replace(copy.deepcopy(exact), Dtypes.kbfloat16, gemm=True)
+    model = pickle.loads(pickle.dumps(model))
+    assert len(_converted(model)) == 4
+    assert type(model.lm_head) is nn.Linear
+    assert model.lm_head.weight is model.transformer.wte.weight
+    assert model.lm_head.weight.dtype == torch.float32
+    for each in (model, exact):
+        each(tokens, labels=tokens).loss.backward()
+    for name in _converted(model):
+        got, expected = (each.get_submodule(name).weight.grad for each in (model, exact))
+        assert got.dtype == torch.bfloat16
+        assert 0.01 < error(got, expected) < 0.15
+
+
+def test_torchs_encoder_uses_the_layers_in_inference_too():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 1)
+    LinearReplacer.replace(encoder, Dtypes.kbfloat16, gemm=True).eval()
+    x, padding = normal(2, 3, 16), torch.zeros(2, 3, dtype=torch.bool)
+    with torch.no_grad():
+        inferred = encoder(x, src_key_padding_mask=padding)
+    assert error(inferred, encoder(x, src_key_padding_mask=padding)) < 1e-3
+
+
+@pytest.mark.parametrize("norm_type", [2.0, torch.inf])
+def test_clipping_takes_its_norms_in_float32(norm_type):
+    parameters = [nn.Parameter(torch.zeros(999, dtype=d)) for d in (torch.bfloat16, torch.float32)]
+    for parameter in parameters:
+        parameter.grad = normal(999, dtype=parameter.dtype)
+
+    def norm():
+        return torch.cat([p.grad.float() for p in parameters]).norm(norm_type)
+
+    before = norm()
+    total = clip_grad_norm_(iter([*parameters, nn.Parameter(torch.ones(1))]), 0.5, norm_type)
+    torch.testing.assert_close(total, before)
+    assert norm().item() == pytest.approx(0.5, rel=0.01)
+    assert_same_bits(clip_grad_norm_([], 1.0), torch.tensor(0.0))
