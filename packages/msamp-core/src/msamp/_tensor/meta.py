@@ -54,9 +54,10 @@ class ScalingMeta:
             self.scale = _float32(1.0 if scale is None else scale)
         else:
             self.scale_inv = _float32(scale_inv)
-        device = self.scale_inv.device
-        zeros = amax is None
-        self.amax = _float32([0.0] * window_size if zeros else amax).reshape(-1).to(device)
+        if amax is None:
+            self.amax = self.scale_inv.new_zeros(window_size)
+        else:
+            self.amax = _float32(amax).reshape(-1).to(self.scale_inv.device)
         if len(self.amax) != window_size:
             raise ValueError(
                 f"amax must have window_size={window_size} values, but has {len(self.amax)}"

@@ -75,8 +75,8 @@ class ScalingTensor:
             raise TypeError(f"dequantize expects a floating dtype, but got {out.dtype}")
         if (out.shape, out.dtype, out.device) != (self.shape, dtype or out.dtype, self.device):
             raise ValueError(
-                f"dequantize expects out to be {dtype or out.dtype} of shape {tuple(self.shape)} on "
-                f"{self.device}, but got {out.dtype} of shape {tuple(out.shape)} on {out.device}"
+                f"dequantize expects out to be {dtype or out.dtype} of shape {tuple(self.shape)} "
+                f"on {self.device}, but got {out.dtype} of shape {tuple(out.shape)} on {out.device}"
             )
         with torch.no_grad():
             if not Dtypes.is_fp8_qtype(self.qtype):
@@ -90,20 +90,22 @@ class ScalingTensor:
 
     def cast(self, qtype: QType) -> "ScalingTensor":
         """Return these values stored as `qtype`, as `msamp.cast` gives them."""
-        return cast(self.dequantize(), qtype, ScalingMeta(qtype, group=self.meta.group))
+        other = cast(self.dequantize(), qtype)
+        other.meta.group = self.meta.group
+        return other
 
     def mul_(self, number: Tensor | float) -> "ScalingTensor":
         """Multiply by a number. Only the scale changes, so nothing is rounded to FP8 again."""
         _check_number("mul_", number)
         self.meta.scale_inv *= number
-        self.meta.amax *= abs(number)
+        self.meta.amax *= _magnitude(number)
         return self
 
     def div_(self, number: Tensor | float) -> "ScalingTensor":
         """Divide by a number. Only the scale changes."""
         _check_number("div_", number)
         self.meta.scale_inv /= number
-        self.meta.amax /= abs(number)
+        self.meta.amax /= _magnitude(number)
         return self
 
     def clone(self) -> "ScalingTensor":
@@ -136,7 +138,8 @@ class ScalingTensor:
         return Coded(codes, scales, FORMATS[self.qtype.value], self.meta.block_size)
 
     def __repr__(self) -> str:
-        return f"ScalingTensor({self.qtype}, shape={tuple(self.shape)}, block_size={self.meta.block_size})"
+        shape, block_size = tuple(self.shape), self.meta.block_size
+        return f"ScalingTensor({self.qtype}, {shape=}, {block_size=})"
 
 
 def quantize(
@@ -163,8 +166,8 @@ def quantize(
         and out.meta.scale_inv.is_contiguous()
     ):
         raise ValueError(
-            f"quantize expects out to be a contiguous ScalingTensor({qtype}, shape={tuple(x.shape)}, "
-            f"block_size={recipe.block_size}), but got {out!r}"
+            f"quantize expects out to be a contiguous ScalingTensor({qtype}, "
+            f"shape={tuple(x.shape)}, block_size={recipe.block_size}), but got {out!r}"
         )
     codec.encode(real, out._coded(), seed=seeds.draw(recipe))
     return out
@@ -182,7 +185,8 @@ def cast(
     """
     check_qtype(qtype)
     real = _flat_real("cast", x)
-    meta = ScalingMeta(qtype) if meta is None else meta
+    if meta is None:  # Made on the device: a copy from the host would wait for it.
+        meta = ScalingMeta(qtype, scale_inv=x.new_ones((), dtype=torch.float32))
     if meta.qtype != qtype or meta.block_size is not None:
         raise ValueError(f"cast expects a meta for {qtype} without blocks, but got {meta!r}")
     meta._move(x.device)
@@ -206,6 +210,10 @@ def _flat_real(name: str, x: Any) -> Tensor:
             f"{name} expects a dense float32, bfloat16 or float16 tensor, but got {got}"
         )
     return x.detach().resolve_neg().contiguous().view(-1)
+
+
+def _magnitude(number: Tensor | float) -> Tensor | float:
+    return number.abs() if isinstance(number, Tensor) else abs(number)
 
 
 def _check_number(name: str, number: object) -> None:

@@ -29,7 +29,7 @@ class Residuals:
         if residual.shape != gradient.shape:
             raise ValueError(
                 f"the hook's state has a residual of {len(residual)} values where the model has a "
-                f"parameter of {len(gradient)}: it was saved with another model or other DDP settings"
+                f"parameter of {len(gradient)}: it is from another model or other DDP settings"
             )
         gradient.add_(residual)
         self._pending[index] = torch.zeros_like(residual)

@@ -21,7 +21,7 @@ FORMAT_VERSION = 1
 
 
 class FP8HookState:
-    """The settings of `fp8_compress_hook`, and what it carries from step to step. One for each model.
+    """The settings of `fp8_compress_hook`, and what it carries from step to step, for one model.
 
     Args:
         process_group: The group that DDP was given. None: the default one.
@@ -70,8 +70,8 @@ class FP8HookState:
             )
         if state["residuals"] and tuple(state["rank"]) != self._rank():
             raise ValueError(
-                f"residuals belong to one rank: these were saved by (rank, ranks) = {state['rank']}, but "
-                f"this is {self._rank()}. Save a state on each rank, or resume with a new FP8HookState"
+                f"residuals belong to one rank: these are from (rank, ranks) = {state['rank']}, "
+                f"but this is {self._rank()}. Save a state on each rank, or resume with a new one"
             )
         self._restore(state)
 
@@ -129,9 +129,9 @@ def fp8_compress_hook(state: FP8HookState, bucket: dist.GradBucket) -> Future[Te
         parts.append(part)
     if state.error_feedback:
         call.after.append(lambda: state._residuals.observe(flat))
-    work = call.launch(
-        partial(_algorithms.all_reduce, parts, op, None), parts, [buffer], async_op=True
-    )
+    # An owner keeps the residual of its sums, so then it must be the same one in any bucket.
+    algorithm = partial(_algorithms.all_reduce, parts, op, None, fixed_owners=state.error_feedback)
+    work = call.launch(algorithm, parts, [buffer], async_op=True)
     assert work is not None
     return work.get_future().then(lambda done: done.value()[0])
 

@@ -29,24 +29,29 @@ SCRATCH_BYTES = 44 << 20
 
 @dataclass(frozen=True)
 class Place:
-    """Where a rank stands in its group, and the size of message that suits its channel."""
+    """Where a rank stands in its group, and the size of round that suits its channel."""
 
     rank: int
     topology: Topology
-    message_bytes: int
+    round_bytes: int
 
     def budget(self, stages: int, buffers: int) -> int:
         """Return the size of a message, if a round holds `buffers` of them for each rank."""
         rounds_in_flight = stages + 1
-        fits = SCRATCH_BYTES // (rounds_in_flight * buffers * self.topology.size)
-        return max(1, min(self.message_bytes, fits))
+        round_bytes = min(self.round_bytes, SCRATCH_BYTES // rounds_in_flight)
+        return max(1, round_bytes // (buffers * self.topology.size))
 
 
 Algorithm = Callable[[Place], Iterator[Round]]
 
 
-def all_reduce(parts: Sequence[Part], op: str, dst: int | None, place: Place) -> Iterator[Round]:
-    """Reduce into the targets on every rank, or only on `dst`."""
+def all_reduce(
+    parts: Sequence[Part], op: str, dst: int | None, place: Place, *, fixed_owners: bool = False
+) -> Iterator[Round]:
+    """Reduce into the targets on every rank, or only on `dst`.
+
+    With `fixed_owners`, who sums a value depends only on its place in its own part.
+    """
     summing = _summing_topology(parts, place)
 
     def stages(shards: Sequence[Message], scratch: Scratch) -> Stages:
@@ -62,7 +67,9 @@ def all_reduce(parts: Sequence[Part], op: str, dst: int | None, place: Place) ->
             yield Exchange({dst: board.outgoing(place.rank)}, {})
 
     budget = place.budget(4, 11) if place.topology.two_level else place.budget(2, 2)
-    return _rounds(stages, Message.of(parts).shards(place.topology.size), budget)
+    wholes = [Message.of([part]) for part in parts] if fixed_owners else [Message.of(parts)]
+    by_owner = zip(*(whole.shards(place.topology.size) for whole in wholes), strict=True)
+    return _rounds(stages, [Message.join(shards) for shards in by_owner], budget)
 
 
 def reduce_scatter(owned: Sequence[Sequence[Part]], op: str, place: Place) -> Iterator[Round]:

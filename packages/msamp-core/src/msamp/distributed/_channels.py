@@ -21,7 +21,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from msamp.distributed import _pipeline
-from msamp.distributed._algorithms import Algorithm, Place
+from msamp.distributed._algorithms import SCRATCH_BYTES, Algorithm, Place
+from msamp.distributed._scratch import ROUND_BYTES
 from msamp.distributed._topology import Topology, node_name
 from msamp.distributed._work import Work
 
@@ -39,7 +40,7 @@ class Job:
 
 
 class Channel(abc.ABC):
-    message_bytes: int
+    round_bytes: int
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -72,7 +73,7 @@ class Channel(abc.ABC):
     def _run(self, job: Job) -> None:
         # Inference mode may write to any tensor, and makes views cheaper.
         with torch.inference_mode():
-            place = Place(job.group.rank(), self.topology(job.group), self.message_bytes)
+            place = Place(job.group.rank(), self.topology(job.group), self.round_bytes)
             post = functools.partial(self._post, job.group)
             job.finish(_pipeline.run(job.algorithm(place), post, self.device))
 
@@ -83,7 +84,7 @@ class ThreadChannel(Channel):
     The tag keeps our messages apart from the user's, whatever their own thread posts meanwhile.
     """
 
-    message_bytes = 2 << 20
+    round_bytes = ROUND_BYTES
     _TAG = 0x4D53_4650
 
     def __init__(self, device: torch.device) -> None:
@@ -139,7 +140,7 @@ class StreamChannel(Channel):
     blocks a worker thread on the CPU here only orders the side stream and NCCL's own.
     """
 
-    message_bytes = 8 << 20
+    round_bytes = SCRATCH_BYTES  # Launching a round costs more than running it.
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)

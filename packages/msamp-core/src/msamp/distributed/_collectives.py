@@ -177,8 +177,8 @@ def launch_all_to_all(
     out, back = [len(flat) for flat in sources], [len(flat) for flat in targets]
     if not len(out) == len(back) == call.size or out[call.rank] != back[call.rank]:
         raise ValueError(
-            f"{call.name} expects a size for each of {call.size} ranks, and this rank to receive from "
-            f"itself what it sends, but it sends {out} values and receives {back}"
+            f"{call.name} expects a size for each of {call.size} ranks, and this rank to receive "
+            f"from itself what it sends, but it sends {out} values and receives {back}"
         )
     for flat in (*sources, *targets):
         _check_same_dtype(call, targets[0], flat)

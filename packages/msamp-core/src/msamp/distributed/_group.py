@@ -20,8 +20,9 @@ class FP8Group(GroupProxy):
     its attributes.
 
     It cannot tell training from a checkpoint, or activations from a loss. Give it only to code
-    whose every such call may be rounded: never to FSDP, or to a cross entropy. It is not a
-    `ProcessGroup`, so C++ code such as DDP's reducer does not take it.
+    whose every such call may be rounded: never to FSDP, or to a cross entropy. It only acts where
+    Python calls the group. C++ code such as DDP's reducer refuses it, and whatever finds a group by
+    its name (DeviceMesh, functional and compiled collectives) reaches the real one.
 
     Args:
         group: The real group. None: the default one.
@@ -36,6 +37,11 @@ class FP8Group(GroupProxy):
         super().__init__(real_group(group))
         self.recipe = recipe
         self._kind = kind
+        self._backend_is_coalescing = False
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return ProcessGroup  # torch's object collectives check with isinstance.
 
     def __getattr__(self, name: str) -> Any:
         if name == "_group":  # Only while being copied or unpickled.
@@ -167,23 +173,31 @@ class FP8Group(GroupProxy):
         return self._exact("scatter", "FP8Group.scatter", outputs)(outputs, *args)
 
     def _start_coalescing(self, device: Any) -> None:
-        raise ValueError("an FP8Group batches its own messages: coalesce on it without a device")
+        self._group._start_coalescing(device)
+        self._backend_is_coalescing = True
+
+    def _end_coalescing(self, device: Any) -> Work:
+        self._backend_is_coalescing = False
+        return self._group._end_coalescing(device)
+
+    def _for_fp8(self) -> ProcessGroup:
+        if self._backend_is_coalescing:  # It would hold back phase one, which phase two needs.
+            raise ValueError(
+                "an FP8Group batches its own messages: coalesce on it without a device"
+            )
+        return self._group
 
     def _call(self, name: str) -> Call:
-        return Call(name, self._group, self.recipe, self._kind)
+        return Call(name, self._for_fp8(), self.recipe, self._kind)
 
     def _settings(self, name: str) -> dict[str, Any]:
-        return {
-            "group": self._group,
-            "async_op": True,
-            "recipe": self.recipe,
-            "kind": self._kind or name,
-        }
+        kind = self._kind or name
+        return {"group": self._for_fp8(), "async_op": True, "recipe": self.recipe, "kind": kind}
 
     def _exact(
         self, method: str, because: str, tensors: Tensor | Sequence[Tensor]
     ) -> Callable[..., Work]:
-        """Count a call that the real group makes, and return its method. Its bytes are not known."""
+        """Count a call of the real group, whose bytes are not known, and return its method."""
         numel = tensors.numel() if isinstance(tensors, Tensor) else sum(t.numel() for t in tensors)
         _stats.record(self._kind or method, 0, 0, {because: numel})
         real: Callable[..., Work] = getattr(self._group, method)

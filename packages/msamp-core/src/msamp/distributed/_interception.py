@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._distributed_c10d import _create_work_from_future
 from torch.distributed import ProcessGroup, ReduceOp, Work
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -59,7 +58,8 @@ def _unbox(group: Any, op: Any) -> tuple[Call, ReduceOp.RedOpType]:
     return Call("DistOp.enable_fp8", ProcessGroup.unbox(group)), ReduceOp.RedOpType(op.op())
 
 
-def _box(work: Work | None) -> torch.ScriptObject:
+def _box(work: Work | None) -> Any:
     assert work is not None
     # An error counts as one in C++ only once a callback has raised it.
-    return _create_work_from_future(work.get_future().then(lambda done: done.value())).boxed()
+    future = work.get_future().then(lambda done: done.value())
+    return torch._C._distributed_c10d._create_work_from_future(future).boxed()  # type: ignore[attr-defined]

@@ -9,7 +9,7 @@ from msamp.distributed._parts import Part
 
 
 class Message:
-    """What one rank sends another at one time. Both work out the same layout, so it has no header."""
+    """What one rank sends another at one time. Both work out its layout: it has no header."""
 
     def __init__(self, spans: Iterable[tuple[Part, slice]] = ()) -> None:
         self.spans = list(spans)

@@ -22,7 +22,7 @@ SUMS = ("SUM", "AVG")
 
 def op_name(op: Any) -> str:
     """Return the name of a `ReduceOp`, which is how the operator is passed around inside."""
-    kind = op.op if type(op) is ReduceOp else op
+    kind = getattr(op, "op", op)
     if not isinstance(kind, ReduceOp.RedOpType):
         raise TypeError(f"op must be a torch.distributed.ReduceOp, but got {op!r}")
     return str(kind.name)
@@ -53,7 +53,7 @@ def reduce_rows(rows: Tensor, op: str) -> Tensor:
         torch.promote_types(rows.dtype, torch.float32) if rows.is_floating_point() else rows.dtype
     )
     first, *others = rows
-    total = first.to(dtype, copy=True)
+    total: Tensor = first.to(dtype, copy=True)
     if op != "AVG":
         for row in others:
             _COMBINE[op](total, row, out=total)

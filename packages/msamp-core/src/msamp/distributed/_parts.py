@@ -32,7 +32,7 @@ class Part(abc.ABC):
     """
 
     sums_inside_node = False
-    """Whether the part has `pack_reduced`, and so can be summed inside a node before it is packed."""
+    """Whether the part has `pack_reduced`, and so can be summed inside a node first."""
 
     granule = ALIGNMENT
     """A span starts at a multiple of this."""

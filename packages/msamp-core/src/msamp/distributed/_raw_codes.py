@@ -44,8 +44,8 @@ def reduce_scatter(
         or (len(sources) == 1 and len(sources[0]) % call.size)
     ):
         raise ValueError(
-            f"{call.name} expects a share of the input for each of {call.size} ranks, this rank's of "
-            f"{len(target)} values, but got sizes {[len(source) for source in sources]}"
+            f"{call.name} expects a share of the input for each of {call.size} ranks, this "
+            f"rank's of {len(target)} values, but got sizes {[len(source) for source in sources]}"
         )
     call.facts["size"] = [len(share) for share in shares]
     parts = [

@@ -5,7 +5,10 @@ import collections
 import torch
 from torch import Tensor
 
-_MAX_KEPT_BYTES = 16 << 20  # A larger buffer comes from an unusual call, and is let go.
+ROUND_BYTES = 8 << 20
+"""The size of a round on the CPU. Each message costs thread switches, so smaller is slower."""
+
+_SLACK_BYTES = 1 << 20  # Messages are rounded up to whole blocks.
 _idle: collections.deque[Tensor] = collections.deque(maxlen=8)
 
 
@@ -19,26 +22,23 @@ class Scratch:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._used = 0
-        try:
-            self._buffer = _idle.pop() if device.type == "cpu" else None
-        except IndexError:
-            self._buffer = None
+        self._buffer = _pooled_buffer() if device.type == "cpu" else None
 
     def take(self, nbytes: int) -> Tensor:
         """Return `nbytes` of uninitialised memory, valid until `release`."""
-        start, self._used = self._used, self._used + nbytes
-        if self._buffer is not None and self._used <= len(self._buffer):
-            return self._buffer[start : self._used]
-        return torch.empty(nbytes, dtype=torch.uint8, device=self._device)
+        start, stop = self._used, self._used + nbytes
+        if self._buffer is None or stop > self._buffer.numel():
+            return torch.empty(nbytes, dtype=torch.uint8, device=self._device)
+        self._used = stop
+        return self._buffer[start:stop]
 
     def release(self) -> None:
-        """Hand the memory back, grown to what this round needed."""
-        if self._device.type != "cpu":
-            return
-        if self._buffer is not None and (
-            self._used <= len(self._buffer) or self._used > _MAX_KEPT_BYTES
-        ):
+        if self._buffer is not None:
             _idle.append(self._buffer)
-        elif self._used <= _MAX_KEPT_BYTES:
-            with_slack = self._used + self._used // 16
-            _idle.append(torch.empty(with_slack, dtype=torch.uint8, device=self._device))
+
+
+def _pooled_buffer() -> Tensor:
+    try:
+        return _idle.pop()
+    except IndexError:
+        return torch.empty(ROUND_BYTES + _SLACK_BYTES, dtype=torch.uint8, device="cpu")

@@ -1,4 +1,4 @@
-"""Parts for values that are low-bit already. They travel as stored, and their sum is rounded once."""
+"""Parts for values that are low-bit already. They travel as stored, and a sum is rounded once."""
 
 import functools
 from typing import Any
@@ -62,7 +62,7 @@ class CodesPart(_StoredPart):
 class ScaledPart(_StoredPart):
     """A `ScalingTensor` with one scale. Each payload ends with that scale and the tensor's amax.
 
-    The ranks' amaxes bound the result, so all owners find the same new scale with no further message.
+    The ranks' amaxes bound the result, so all owners find the same new scale by themselves.
     """
 
     def __init__(self, value: Tensor, meta: ScalingMeta, amax: Tensor) -> None:

@@ -55,7 +55,7 @@ def reduce_scatter_along_first_dim(
 def gather_along_first_dim_async(
     input_: Tensor, *, process_group: ProcessGroup | None, recipe: Recipe | None = None
 ) -> tuple[Tensor, Work | None]:
-    """Start `gather_along_first_dim`. The output is ready once the work, if any, has been waited for."""
+    """Start `gather_along_first_dim`. Wait for the work, if any, before reading the output."""
     if _size(process_group, recipe) == 1:
         return input_, None
     return _start(input_, "gather", process_group, recipe, async_op=True)
@@ -143,7 +143,8 @@ def _output_shape(x: Tensor, step: str, size: int) -> tuple[int, ...]:
         return (x.shape[0] * size, *x.shape[1:])
     if x.shape[0] % size:
         raise ValueError(
-            f"reduce-scatter expects the first dimension to divide among {size} ranks, but it is {x.shape[0]}"
+            f"reduce-scatter expects the first dimension to divide among {size} ranks, "
+            f"but it is {x.shape[0]}"
         )
     return (x.shape[0] // size, *x.shape[1:])
 

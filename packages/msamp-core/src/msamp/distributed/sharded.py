@@ -153,7 +153,8 @@ def _check_own(
     """Raise unless there is a list for each rank, and this rank's matches `own`."""
     if len(lists) != call.size:
         raise ValueError(
-            f"{call.name} expects a list in {lists_role} for each of {call.size} ranks, but got {len(lists)}"
+            f"{call.name} expects a list in {lists_role} for each of {call.size} ranks, "
+            f"but got {len(lists)}"
         )
     expected, got = [len(flat) for flat in lists[call.rank]], [len(flat) for flat in own]
     if expected != got:
