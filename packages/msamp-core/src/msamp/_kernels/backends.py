@@ -3,23 +3,41 @@
 import functools
 import importlib
 import os
+import warnings
 from types import ModuleType
 
 import torch
 
-_MODULES = {"native": "native", "torch": "reference"}
+_MODULES = {"native": "native", "triton": "gpu", "torch": "reference"}
 
 
 def backend_name(device: torch.device) -> str:
     """Return the device's default back end, or the one that MSAMP_KERNELS names."""
     name = os.environ.get("MSAMP_KERNELS")
     if not name:
+        if device.type == "cuda" and _has_triton():
+            return "triton"
         return "native" if device.type == "cpu" else "torch"
     if name not in _MODULES:
         raise ValueError(f"MSAMP_KERNELS must be one of {tuple(_MODULES)}, but is {name!r}")
     if name == "native" and device.type != "cpu":
         raise ValueError(f"MSAMP_KERNELS=native serves CPU tensors, but got one on {device}")
+    if name == "triton" and device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise ValueError(
+            f"MSAMP_KERNELS=triton serves CUDA tensors, but got one on {device}: "
+            "set TRITON_INTERPRET=1 to run it there"
+        )
     return name
+
+
+@functools.cache
+def _has_triton() -> bool:
+    try:
+        importlib.import_module("triton")
+    except ImportError as error:
+        warnings.warn(f"msamp runs its slower torch kernels on the GPU: {error}", stacklevel=1)
+        return False
+    return True
 
 
 def backend(device: torch.device) -> ModuleType:

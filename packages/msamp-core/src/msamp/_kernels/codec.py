@@ -73,7 +73,7 @@ def decoded(source: Coded, *, weight: float = 1.0) -> Tensor:
 
 
 def recode(source: Coded, target: Coded, *, weight: float = 1.0, seed: int | None = None) -> None:
-    """Decode, sum and encode in one pass. The result is that of `decode` to float32, then `encode`."""
+    """Decode, sum and encode in one pass: the same as `decode` to float32, then `encode`."""
     check_coded(source, target.codes)
     check_coded(target, target.codes, single_row=True)
     if (source.format, source.block_size) != (target.format, target.block_size):

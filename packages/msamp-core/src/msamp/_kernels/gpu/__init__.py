@@ -1,0 +1,10 @@
+"""The `triton` back end: each kernel is one launch and one pass over memory.
+
+FP8 is made with integer arithmetic, which needs no FP8 hardware and which Triton's interpreter
+gets right. Divisions round to nearest and no multiply is fused with an add, as on the CPU.
+"""
+
+from msamp._kernels.gpu.adam import adam_step
+from msamp._kernels.gpu.codec import decode, encode, recode
+
+__all__ = ["adam_step", "decode", "encode", "recode"]

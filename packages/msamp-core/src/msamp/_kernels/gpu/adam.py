@@ -1,0 +1,200 @@
+"""The Adam step. `msamp._kernels.moments` defines how the moments are stored."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from msamp._kernels import moments
+from msamp._kernels.gpu.launch import launch, memory, signed
+from msamp._kernels.gpu.numerics import (
+    INFINITY_BITS,
+    MAGNITUDE_BITS,
+    NAN_BITS,
+    bits,
+    bits_of,
+    floats,
+    load,
+    load_real,
+    random_bits,
+    store_real,
+    widen,
+)
+from msamp._kernels.moments import Factors, Moment
+
+_BLOCK = tl.constexpr(moments.BLOCK_SIZE)
+_BLOCKS = tl.constexpr(8)  # Four arrays are live at once, so a tile is half the codec's.
+_FIRST_FLOOR_BITS = tl.constexpr(bits_of(moments.FIRST_SCALE_FLOOR))
+_ROOT_FLOOR_BITS = tl.constexpr(bits_of(moments.ROOT_SCALE_FLOOR))
+_E4M3_MAX_BITS = tl.constexpr(bits_of(448.0))
+_FLOAT16_MAX_BITS = tl.constexpr(bits_of(65504.0))
+_FLOAT16_NORMAL_BITS = tl.constexpr(bits_of(2.0**-14))
+
+
+def adam_step(
+    parameter: Tensor, gradient: Tensor, exp_avg: Moment, exp_avg_sq: Moment, by: Factors, seed: int
+) -> None:
+    factors = {name: float(value) for name, value in by._asdict().items()}
+    launch(
+        _step,
+        triton.cdiv(len(parameter), _BLOCKS.value * _BLOCK.value),
+        parameter.device,
+        parameter=memory(parameter),
+        gradient=memory(gradient),
+        first=exp_avg.codes,
+        first_scales=exp_avg.scales,
+        second=exp_avg_sq.codes,
+        second_scales=exp_avg_sq.scales,
+        **factors | {"l2": factors["l2"] or None},
+        seed=signed(seed),
+        numel=len(parameter),
+    )
+
+
+@triton.jit(do_not_specialize=["seed", "numel"])
+def _step(
+    parameter: tl.tensor,
+    gradient: tl.tensor,
+    first: tl.tensor,
+    first_scales: tl.tensor,
+    second: tl.tensor,
+    second_scales: tl.tensor,
+    l2: tl.tensor,
+    beta1: tl.tensor,
+    gain1: tl.tensor,
+    beta2: tl.tensor,
+    gain2: tl.tensor,
+    step_size: tl.tensor,
+    eps: tl.tensor,
+    decay: tl.tensor,
+    seed: tl.tensor,
+    numel: tl.tensor,
+) -> None:
+    start = tl.program_id(0).to(tl.int64) * _BLOCKS
+    blocks = start + tl.arange(0, _BLOCKS)[:, None]
+    columns = tl.arange(0, _BLOCK)[None, :]
+    at = blocks * _BLOCK + columns
+    whole = (start + _BLOCKS) * _BLOCK <= numel
+    for MASKED in tl.static_range(2):  # As in the codec.
+        if whole != (MASKED == 1):
+            mask = at < numel if MASKED else None
+            scale_mask = blocks * _BLOCK < numel if MASKED else None
+            p, g = load_real(parameter + at, mask), load_real(gradient + at, mask)
+            if l2 is not None:
+                g += p * l2
+            m = _read_first(first + at, first_scales, blocks, beta1, mask, scale_mask) + g * gain1
+            v = _read_second(second + at, second_scales, blocks, beta2, mask, scale_mask)
+            v += g * gain2 * g
+            if MASKED:  # A NaN scale reaches the lanes past the end too.
+                m, v = tl.where(mask, m, 0.0), tl.where(mask, v, 0.0)
+            root = tl.sqrt_rn(v)
+            p = p * decay - tl.div_rn(m * step_size, root + eps)
+
+            random = random_bits(seed, blocks) + columns.to(tl.uint32) * 0x9E3779B9
+            if parameter.dtype.element_ty == tl.int16:
+                p = tl.where(p == p, floats(_dither(bits(p), random & 0xFFFF, 16)), p)
+            store_real(parameter + at, p, mask)
+            if first_scales is None:
+                tl.store(first + at, m, mask)
+            else:
+                _write_first(first + at, first_scales + blocks, m, random, mask, scale_mask)
+            if second_scales is None:
+                tl.store(second + at, v, mask)
+            else:
+                _write_root(second + at, second_scales + blocks, root, random, mask, scale_mask)
+
+
+@triton.jit
+def _read_first(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    blocks: tl.tensor,
+    factor: tl.tensor,
+    mask: tl.tensor,
+    scale_mask: tl.tensor,
+) -> tl.tensor:
+    if codes.dtype.element_ty == tl.uint8:
+        stored = widen(load(codes, mask), 3)
+    else:
+        stored = load_real(codes, mask)
+    return stored * (factor if scales is None else load(scales + blocks, scale_mask) * factor)
+
+
+@triton.jit
+def _read_second(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    blocks: tl.tensor,
+    factor: tl.tensor,
+    mask: tl.tensor,
+    scale_mask: tl.tensor,
+) -> tl.tensor:
+    stored = load_real(codes, mask)
+    if scales is None:
+        moment = stored * factor
+    else:
+        scale = load(scales + blocks, scale_mask)
+        moment = stored * stored * (scale * scale * factor)
+    return moment
+
+
+@triton.jit
+def _write_first(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    real: tl.tensor,
+    random: tl.tensor,
+    mask: tl.tensor,
+    scale_mask: tl.tensor,
+) -> None:
+    FP8: tl.constexpr = codes.dtype.element_ty == tl.uint8
+    DROPPED: tl.constexpr = 20 if FP8 else 13
+    BIAS: tl.constexpr = 7 if FP8 else 15
+    TOP_BITS: tl.constexpr = _E4M3_MAX_BITS if FP8 else _FLOAT16_MAX_BITS
+    scaled = _rescale(real, scales, scale_mask, TOP_BITS, _FIRST_FLOOR_BITS)
+    magnitude = _dither(scaled & MAGNITUDE_BITS, random & ((1 << DROPPED) - 1), DROPPED)
+    # Converting to an integer rounds toward zero, as subnormals must be.
+    subnormal = (floats(magnitude) * (1.0 * (1 << (22 - DROPPED + BIAS)))).to(tl.int32)
+    normal = (magnitude - ((127 - BIAS) << 23)) >> DROPPED
+    code = tl.where(magnitude < (128 - BIAS) << 23, subnormal, normal)
+    if FP8:
+        tl.store(codes, (code | ((scaled >> 24) & 0x80)).to(tl.uint8), mask)
+    else:
+        halves = (code | ((scaled >> 16) & 0x8000)).to(tl.uint16)
+        tl.store(codes, halves.to(tl.float16, bitcast=True), mask)
+
+
+@triton.jit
+def _write_root(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    root: tl.tensor,
+    random: tl.tensor,
+    mask: tl.tensor,
+    scale_mask: tl.tensor,
+) -> None:
+    scaled = _rescale(root, scales, scale_mask, _FLOAT16_MAX_BITS, _ROOT_FLOOR_BITS)
+    rounded = _dither(tl.maximum(scaled, _FLOAT16_NORMAL_BITS), random >> 19, 13)
+    tl.store(codes, floats(tl.where(floats(scaled) != 0, rounded, scaled)).to(tl.float16), mask)
+
+
+@triton.jit
+def _rescale(
+    real: tl.tensor,
+    scales: tl.tensor,
+    scale_mask: tl.tensor,
+    TOP_BITS: tl.constexpr,
+    FLOOR_BITS: tl.constexpr,
+) -> tl.tensor:
+    """Store each block's power-of-two scale, and return the bits of real / scale."""
+    amax = tl.max(bits(real) & MAGNITUDE_BITS, axis=1, keep_dims=True)
+    finite = amax < INFINITY_BITS
+    # Subtracting bit patterns divides, and adding a full mantissa rounds the exponent up.
+    exponent = (amax - TOP_BITS + 0x7FFFFF) >> 23
+    scale = tl.maximum((exponent + 127), FLOOR_BITS >> 23) << 23
+    tl.store(scales, floats(tl.where(finite, scale, NAN_BITS)), scale_mask)
+    return tl.where(finite, bits(real * floats((254 << 23) - scale)), 0)
+
+
+@triton.jit
+def _dither(values: tl.tensor, noise: tl.tensor, DROPPED: tl.constexpr) -> tl.tensor:
+    return (values + noise.to(tl.int32)) & -(1 << DROPPED)
