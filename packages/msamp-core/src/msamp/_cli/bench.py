@@ -1,0 +1,101 @@
+"""Time the kernels and, under a launcher, each collective beside torch's own."""
+
+import argparse
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from rich.console import Console
+from rich.table import Table
+
+from msamp._cli import launch, races
+from msamp._cli.arguments import UsageError, positive, size_text, sizes
+from msamp._cli.timing import OURS, Race, measure
+from msamp._kernels import backends
+
+_LOCAL = {"codec": races.codec, "adam": races.adam}
+_FIXED_SIZE = {"tensor_dist": races.tensor_dist, "ddp": races.ddp}
+_NAMES = (*_LOCAL, *races.COLLECTIVES, *_FIXED_SIZE)
+_HOW_TO_LAUNCH = "torchrun --nproc-per-node 2 -m msamp bench"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--only", nargs="+", choices=_NAMES, metavar="NAME", help=", ".join(_NAMES))
+    parser.add_argument(
+        "--sizes",
+        type=sizes,
+        default="4Ki,64Ki,1Mi,16Mi",
+        help="numbers of values; default: %(default)s",
+    )
+    parser.add_argument("--repeats", type=positive, metavar="N", default=7, help="default: 7")
+    parser.add_argument("--json", action="store_true", help="print JSON rather than a table")
+
+
+def run(args: argparse.Namespace) -> None:
+    ranks = launch.launched_ranks() or 1
+    names = args.only or (_NAMES if ranks > 1 else list(_LOCAL))
+    if ranks == 1 and (grouped := [name for name in names if name not in _LOCAL]):
+        raise UsageError(f"{grouped[0]} needs at least 2 ranks, as in: {_HOW_TO_LAUNCH}")
+    with launch.joined() as device:
+        report = {
+            "ranks": ranks,
+            "backend": dist.get_backend() if dist.is_initialized() else None,
+            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+            "threads": torch.get_num_threads(),
+            "kernels": backends.describe(device),
+            "torch": torch.__version__,
+            "results": [
+                measure(race, device, args.repeats) for race in _races(names, args.sizes, device)
+            ],
+        }
+        if not launch.is_first_rank():
+            return
+        if args.json:
+            print(json.dumps(report, indent=2))
+        else:
+            _print(report)
+
+
+def _races(names: Sequence[str], numels: Sequence[int], device: torch.device) -> Iterator[Race]:
+    for name in names:
+        if name in _FIXED_SIZE:
+            yield from _FIXED_SIZE[name](device)
+            continue
+        for numel in numels:
+            if name not in _LOCAL:
+                yield from races.collective(name, numel, device)
+            elif launch.is_first_rank():  # The others wait, and leave it the machine.
+                yield from _LOCAL[name](numel, device)
+
+
+def _print(report: dict[str, Any]) -> None:
+    table = Table("", "values", "msamp", "peers, and msamp's speed against them", box=None)
+    for result in report["results"]:
+        seconds = result["seconds"]
+        peers = [
+            f"{name} {seconds[name] * 1e3:.2f} ms {ratio:.2f}x"
+            for name, ratio in result["speedup"].items()
+        ]
+        if "error" in result:
+            peers.append(f"error {result['error']:.2%}")
+        if "link_bytes" in result:
+            each = (
+                f"{name} {sent / result['numel']:.2f}"
+                for name, sent in result["link_bytes"].items()
+            )
+            peers.append(f"link bytes a value: {', '.join(each)}")
+        table.add_row(
+            result["name"],
+            size_text(result["numel"]),
+            f"{seconds[OURS] * 1e3:.2f} ms",
+            "\n".join(peers),
+        )
+    console = Console(markup=False, highlight=False)
+    console.print(
+        ", ".join(f"{key}: {value}" for key, value in report.items() if key != "results" and value)
+    )
+    console.print(table)
+    if report["ranks"] == 1:
+        console.print(f"For the collectives, use a launcher: {_HOW_TO_LAUNCH}")

@@ -1,0 +1,174 @@
+"""Check the installation and, under a launcher, measure from what size FP8 pays on this cluster."""
+
+import argparse
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from rich.console import Console
+from rich.table import Table
+
+from msamp._cli import installation, launch, races
+from msamp._cli.arguments import positive, size_text, sizes
+from msamp._cli.timing import OURS, Race, measure
+from msamp.distributed._channels import channel_for
+from msamp.distributed._topology import node_name
+
+_CLEAR_WIN = 1.05  # Closer than this, noise decides.
+_PEERS = ("bf16", "fp32")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--sizes",
+        type=sizes,
+        default="2Ki,16Ki,128Ki,1Mi,8Mi",
+        help="numbers of values to try; default: %(default)s",
+    )
+    parser.add_argument("--repeats", type=positive, metavar="N", default=5, help="default: 5")
+    parser.add_argument("--json", action="store_true", help="print JSON rather than text")
+
+
+def run(args: argparse.Namespace) -> int:
+    with launch.joined() as device:
+        report: dict[str, Any] = {
+            "facts": installation.facts(device),
+            "problems": installation.problems(device),
+        }
+        if (launch.launched_ranks() or 1) > 1:
+            report["problems"] = _problems_of_all_ranks(report["problems"])
+            if not report["problems"]:
+                report |= _measure(device, sorted(set(args.sizes)), args.repeats)
+        if launch.is_first_rank():
+            print(json.dumps(report, indent=2)) if args.json else _print(report)
+    return 1 if report["problems"] else 0
+
+
+def wins_from(results: Sequence[dict[str, Any]], peer: str) -> int | None:
+    """Return the smallest size from which FP8 beats `peer` at every size tried, if there is one."""
+    least = None
+    for result in sorted(results, key=lambda result: -result["numel"]):
+        if result["speedup"][peer] < _CLEAR_WIN:
+            break
+        least = result["numel"]
+    return least
+
+
+def _gathered(value: object) -> list[Any]:
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def _problems_of_all_ranks(own: list[str]) -> list[str]:
+    each = _gathered(own)
+    return [
+        f"On ranks {[rank for rank, found in enumerate(each) if problem in found]}: {problem}"
+        for problem in dict.fromkeys(problem for found in each for problem in found)
+    ]
+
+
+def _measure(device: torch.device, numels: Sequence[int], repeats: int) -> dict[str, Any]:
+    nodes = _gathered(node_name())
+    assert dist.group.WORLD is not None
+    two_level = channel_for(dist.group.WORLD, device).topology(dist.group.WORLD).two_level
+    peers = {
+        ("inside a node" if node == nodes[0] else "between nodes"): rank
+        for rank, node in enumerate(nodes)
+        if rank
+    }
+    speeds = {f"link {name}": _link(peer, device, repeats) for name, peer in peers.items()}
+    for race in races.codec(numels[-1], device) if launch.is_first_rank() else ():
+        speeds[race.name] = {
+            "values_per_second": race.numel / measure(race, device, repeats)["seconds"][OURS]
+        }
+    verdicts = {}
+    for name in races.COLLECTIVES:
+        results = [
+            measure(race, device, repeats)
+            for numel in numels
+            for race in races.collective(name, numel, device)
+        ]
+        verdicts[name] = {
+            peer: {"wins_from": wins_from(results, peer), "speedup": results[-1]["speedup"][peer]}
+            for peer in _PEERS
+        }
+    return {
+        "ranks_in_each_node": [nodes.count(node) for node in dict.fromkeys(nodes)],
+        "exchange": "two-level" if two_level else "flat",
+        "speeds": speeds,
+        "largest_size": numels[-1],
+        "collectives": verdicts,
+    }
+
+
+def _link(peer: int, device: torch.device, repeats: int) -> dict[str, float]:
+    """Time a small and a large message from rank 0 to `peer` and back."""
+
+    def one_way_seconds(nbytes: int) -> float:
+        buffer = torch.zeros(nbytes, dtype=torch.uint8, device=device)
+
+        def round_trip() -> None:
+            for src, dst in ((0, peer), (peer, 0)):
+                if dist.get_rank() == src:
+                    dist.send(buffer, dst)
+                elif dist.get_rank() == dst:
+                    dist.recv(buffer, src)
+
+        return float(
+            measure(Race("link", nbytes, {OURS: round_trip}), device, repeats)["seconds"][OURS] / 2
+        )
+
+    large = (256 if device.type == "cuda" else 16) << 20
+    return {
+        "latency_seconds": one_way_seconds(16),
+        "bits_per_second": 8 * large / one_way_seconds(large),
+    }
+
+
+def _print(report: dict[str, Any]) -> None:
+    console = Console(markup=False, highlight=False)
+    facts = Table.grid(padding=(0, 2))
+    for name, value in report["facts"].items():
+        facts.add_row(name, value)
+    if "collectives" in report:
+        facts.add_row(
+            "ranks in each node", f"{report['ranks_in_each_node']}: a {report['exchange']} exchange"
+        )
+        for name, speed in report["speeds"].items():
+            facts.add_row(name, _speed_text(speed))
+    console.print(facts)
+    for problem in report["problems"]:
+        console.print(f"Problem: {problem}", soft_wrap=True)
+    if "collectives" in report:
+        table = Table("", *(f"against {peer}" for peer in _PEERS), box=None, pad_edge=False)
+        for name, verdicts in report["collectives"].items():
+            table.add_row(
+                name, *(_verdict_text(verdicts[peer], report["largest_size"]) for peer in _PEERS)
+            )
+        console.print(table)
+        console.print(
+            "DDP, FSDP and the adapters apply min_numel to each parameter and send them in "
+            "buckets: keep its default there, and make the buckets at least this large."
+        )
+    elif not report["problems"]:
+        console.print(
+            "No problems found. To see whether FP8 pays on your links, start this as you start "
+            "your training, for example: torchrun --nproc-per-node 2 -m msamp doctor"
+        )
+
+
+def _speed_text(speed: dict[str, float]) -> str:
+    if "values_per_second" in speed:
+        return f"{speed['values_per_second'] / 1e9:.2f} G values/s"
+    return f"{speed['bits_per_second'] / 1e9:.2f} Gbit/s, {speed['latency_seconds'] * 1e6:.0f} us"
+
+
+def _verdict_text(verdict: dict[str, Any], largest: int) -> str:
+    speedup = f"{verdict['speedup']:.2f}x at {size_text(largest)}"
+    if verdict["wins_from"] is None:
+        return f"FP8 will not win here\n{speedup}"
+    least = verdict["wins_from"]
+    return f"FP8 wins from {size_text(least)}\n{speedup}\nRecipe(min_numel={least})"

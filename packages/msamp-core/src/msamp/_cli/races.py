@@ -1,0 +1,121 @@
+"""What `msamp bench` and `msamp doctor` time, and against what."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
+from torch.futures import Future
+from torch.nn.parallel import DistributedDataParallel
+
+import msamp
+from msamp._cli import bench_optimizer, gpt
+from msamp._cli.timing import OURS, Race
+from msamp.ddp import FP8HookState, fp8_compress_hook
+from msamp.distributed import _stock
+
+COLLECTIVES = (
+    "all_reduce",
+    "reduce",
+    "broadcast",
+    "all_gather_into_tensor",
+    "reduce_scatter_tensor",
+    "all_to_all_single",
+)
+
+
+def codec(numel: int, device: torch.device) -> Iterator[Race]:
+    """Encode and decode float32, each against copying it."""
+    values = torch.randn(numel, device=device)
+    out, scaled = torch.zeros_like(values), msamp.quantize(values)
+    for name, ours in {
+        "encode": lambda: msamp.quantize(values, out=scaled),
+        "decode": lambda: scaled.dequantize(out=out),
+    }.items():
+        yield Race(name, numel, {"copy_": lambda: out.copy_(values), OURS: ours}, collective=False)
+
+
+def adam(numel: int, device: torch.device) -> Iterator[Race]:
+    """A step of LBAdamW against torch's fused AdamW."""
+    steps = bench_optimizer.contenders(numel, device)
+    yield Race(
+        "adam", numel, {"fused AdamW": steps["stock"], OURS: steps["msamp"]}, collective=False
+    )
+
+
+def collective(name: str, numel: int, device: torch.device) -> Iterator[Race]:
+    """A collective on float32 values, against torch's on float32 and on bfloat16.
+
+    `numel` is the size of its largest tensor, rounded up to a multiple of the number of ranks.
+    """
+    ranks = dist.get_world_size()
+    share = -(-numel // ranks)
+    values = torch.randn(
+        share * ranks, generator=torch.Generator().manual_seed(dist.get_rank())
+    ).to(device)
+    wide, narrow = values.clone(), values.bfloat16()
+
+    def arguments(whole: Tensor) -> tuple[Any, ...]:
+        if name in ("all_reduce", "reduce", "broadcast"):
+            return (whole,) if name == "all_reduce" else (whole, 0)
+        if name == "all_gather_into_tensor":
+            return whole, whole[:share].clone()
+        return torch.zeros_like(whole if name == "all_to_all_single" else whole[:share]), whole
+
+    renamed = {
+        "all_gather_into_tensor": _stock.all_gather,
+        "reduce_scatter_tensor": _stock.reduce_scatter,
+    }
+    stock = renamed.get(name) or getattr(dist, name)
+    contenders = {
+        "fp32": partial(stock, *arguments(wide)),
+        "bf16": partial(stock, *arguments(narrow)),
+        OURS: partial(
+            getattr(msamp.distributed, name), *arguments(wide), recipe=msamp.Recipe(min_numel=0)
+        ),
+    }
+    race = Race(name, numel, contenders, reset=lambda: (wide.copy_(values), narrow.copy_(values)))
+    if name == "all_reduce":
+        dist.all_reduce(exact := values.double())
+        contenders[OURS]()
+        race.facts["error"] = float((wide - exact).norm() / exact.norm())
+    yield race
+
+
+def tensor_dist(device: torch.device) -> Iterator[Race]:
+    """TensorDist on 1,000 tensors of 4,096 values, against a loop of torch's all-reduce."""
+    tensors = [torch.zeros(4096, device=device) for _ in range(1000)]
+    contenders: dict[str, Callable[[], object]] = {
+        "loop": lambda: [dist.all_reduce(tensor) for tensor in tensors],
+        OURS: lambda: msamp.TensorDist.all_reduce_sum(tensors),
+    }
+    yield Race("tensor_dist", 1000 * 4096, contenders)
+
+
+def ddp(device: torch.device) -> Iterator[Race]:
+    """Forward, backward and SGD on a GPT of 13 M parameters, with 16 tokens a rank."""
+    windows = torch.randint(gpt.VOCABULARY, (1, 17), device=device)
+
+    def stepper(state: object = None, hook: Any = None) -> Callable[[], object]:
+        model = DistributedDataParallel(gpt.GPT(width=512, depth=4, context=16).to(device))
+        if hook:
+            model.register_comm_hook(state, hook)
+        optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+        return lambda: (optimizer.zero_grad(), model(windows).backward(), optimizer.step())
+
+    with torch.device("meta"):
+        numel = sum(p.numel() for p in gpt.GPT(width=512, depth=4, context=16).parameters())
+    contenders = {
+        "fp32": stepper(),
+        "bf16": stepper(None, _torchs_bf16_hook),
+        OURS: stepper(FP8HookState(), fp8_compress_hook),
+    }
+    yield Race("ddp", numel, contenders)
+
+
+def _torchs_bf16_hook(group: Any, bucket: dist.GradBucket) -> Future[Tensor]:
+    """DDP refuses this hook on Gloo by its name alone."""
+    return bf16_compress_hook(group, bucket)
