@@ -1,4 +1,4 @@
-"""A pool of spawned ranks that tests share, so that a multi-rank case costs milliseconds.
+"""A pool of ranks that tests share, so that a multi-rank case costs milliseconds.
 
 def _sums(numel):                       # module level: it is pickled by name
     ...                                 # runs on each rank, inside a Gloo default group
@@ -98,7 +98,9 @@ class Pool:
         """
         nodes = tuple(nodes or (0,) * size)
         if fresh or nodes != self._nodes:
-            context = multiprocessing.get_context("spawn")
+            # The server imports torch once for all. It runs no OpenMP, which a fork would break.
+            context = multiprocessing.get_context("forkserver")
+            context.set_forkserver_preload(["torch", "torch._dynamo", "pytest"])
             while len(self._workers) < len(nodes):
                 ours, theirs = context.Pipe()
                 process = context.Process(target=_serve, args=(theirs,), daemon=True)

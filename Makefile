@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV ?= .venv
+PIP = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt
+CORE = packages/msamp-core
+
+.PHONY: demo test soak gpu-check
+
+demo: $(VENV)/.core
+	$(VENV)/bin/msamp demo
+
+test: $(VENV)/.tox
+	$(VENV)/bin/tox run $(if $(ENVS),-e $(ENVS))
+
+soak: $(VENV)/.tox
+	$(VENV)/bin/tox run -e core -- tests/core -m soak -rP --timeout 1800
+
+# Installs and builds nothing, so it works offline, with a Python that has torch and pytest.
+gpu-check: export PYTHONPATH := $(CURDIR)/$(CORE)/src:$(PYTHONPATH)
+gpu-check:
+	@$(PYTHON) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "gpu-check needs a GPU, and a torch that was built for it")'
+	$(PYTHON) -m pytest tests/core/test_gpu.py -m gpu -rs
+	$(PYTHON) benchmarks/gpu_kernels.py
+
+$(VENV)/bin/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.tox: | $(VENV)/bin/python
+	$(PIP) 'tox>=4.30'
+	touch $@
+
+$(VENV)/.core: constraints.txt $(wildcard csrc/*) $(CORE)/CMakeLists.txt $(CORE)/pyproject.toml | $(VENV)/bin/python
+	$(PIP) torch
+	$(PIP) --editable $(CORE)
+	touch $@

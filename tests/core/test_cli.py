@@ -1,0 +1,140 @@
+"""The msamp command, as users run it."""
+
+import argparse
+import codecs
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+from msamp._cli import arguments, doctor, gpt, main, races
+
+TEXT = "Naïve [bold]markup[/bold] stays text.\n" * 40
+
+
+def command(*words, ranks=None):
+    launcher = (
+        [
+            "torch.distributed.run",
+            "--standalone",
+            "--local-addr=127.0.0.1",
+            f"--nproc-per-node={ranks}",
+            "-m",
+        ]
+        if ranks
+        else []
+    )
+    done = subprocess.run(
+        [sys.executable, "-m", *launcher, "msamp", *words],
+        capture_output=True,
+        text=True,
+        timeout=250,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def row(table, name):
+    (line,) = (line for line in table.splitlines() if name in line)
+    return [float(number) for number in re.findall(r"\d+\.\d+", line)]
+
+
+@pytest.mark.parametrize("launched", [False, True], ids=["local ranks", "torchrun"])
+def test_the_demo_trains_and_compares(tmp_path, launched):
+    (path := tmp_path / "my [notes].txt").write_text(TEXT)
+    table = command(
+        "demo", "--steps", "8", *([] if launched else ["--text", path]), ranks=2 * launched
+    )
+    exact, fp8 = row(table, "held-out loss")
+    assert exact < 5
+    assert fp8 == pytest.approx(exact, rel=0.01)
+    assert 2 < row(table, "gradient error")[0] < 4
+    exact, fp8 = row(table, "bytes sent")
+    assert fp8 < 0.28 * exact
+    assert "native" in table
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [codecs.BOM_UTF8 + TEXT.encode(), TEXT.encode("utf-16"), TEXT.replace("\n", "\r\n").encode()],
+    ids=["bom", "utf-16", "crlf"],
+)
+def test_text_reads_the_same_however_it_was_saved(tmp_path, saved):
+    (path := tmp_path / "text").write_bytes(saved)
+    assert gpt.read_text(path, 64) == TEXT.encode()
+
+
+@pytest.mark.parametrize(
+    ("words", "content", "message"),
+    [
+        (["demo", "--text", "missing"], b"", "cannot read missing: No such file"),
+        (["demo", "--text", "."], b"", "Is a directory"),
+        (["demo", "--text", "file"], b"short", "5 bytes.*at least 650"),
+        (["demo", "--text", "file"], b"PK\0\0" * 500, "not plain text"),
+        (["demo", "--ranks", "1"], b"", "at least 2"),
+        (["bench", "--only", "ddp"], b"", "ddp needs at least 2 ranks"),
+    ],
+)
+def test_mistakes_get_one_line_that_names_them(
+    tmp_path, monkeypatch, capsys, words, content, message
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "file").write_bytes(content)
+    assert main(words) == 2
+    assert re.fullmatch(f"msamp {words[0]}: .*{message}.*\n", capsys.readouterr().err)
+
+
+def test_sizes_are_read_as_people_type_them():
+    assert arguments.sizes("4096, 64k 1Mi,") == [4096, 65536, 1 << 20]
+    for text in ("0", "1.5M", "16MB", ""):
+        with pytest.raises(argparse.ArgumentTypeError, match="like 4096"):
+            arguments.sizes(text)
+
+
+def test_bench_times_everything_in_the_launchers_group():
+    report = json.loads(command("bench", "--json", "--sizes", "4099", "--repeats", "1", ranks=2))
+    results = {result["name"]: result for result in report["results"]}
+    assert list(results) == ["encode", "decode", "adam", *races.COLLECTIVES, "tensor_dist", "ddp"]
+    assert all(results[name]["speedup"].keys() == {"fp32", "bf16"} for name in races.COLLECTIVES)
+    assert 0.02 < results["all_reduce"]["error"] < 0.04
+    assert round(results["ddp"]["numel"] / 1e6) == 13
+
+
+def test_bench_alone_prints_a_table_of_the_kernels(capsys):
+    assert main(["bench", "--sizes", "4Ki", "--repeats", "1"]) == 0
+    assert re.search(r"encode +4Ki .* copy_", capsys.readouterr().out)
+
+
+def test_doctor_finds_ms_amps_own_package(tmp_path, monkeypatch, capsys):
+    assert main(["doctor"]) == 0
+    assert "native" in capsys.readouterr().out
+    for name, text in {
+        "msamp/__init__.py": "",
+        "msamp-0.4.0.dist-info/METADATA": "Name: msamp\nVersion: 0.4.0\n",
+    }.items():
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("MSAMP_KERNELS", "fast")
+    assert main(["doctor"]) == 1
+    out = capsys.readouterr().out
+    for words in ("pip uninstall msamp", str(tmp_path), "MSAMP_KERNELS"):
+        assert words in out
+
+
+def test_doctor_gives_a_verdict_on_each_collective_under_a_launcher():
+    out = command("doctor", "--sizes", "2Ki", "--repeats", "1", ranks=2)
+    assert re.search(r"link inside a node +[\d.]+ Gbit/s", out)
+    for name in races.COLLECTIVES:
+        assert re.search(rf"^{name} +FP8 (wins from|will not win)", out, re.MULTILINE)
+
+
+def test_fp8_wins_from_the_size_after_its_last_loss():
+    def verdict(*speedups):
+        return doctor.wins_from(
+            [{"numel": 10**i, "speedup": {"bf16": s}} for i, s in enumerate(speedups)], "bf16"
+        )
+
+    assert (verdict(1.2, 0.9, 1.3, 1.8), verdict(1.5, 1.5), verdict(1.5, 1.01)) == (100, 1, None)

@@ -1,0 +1,182 @@
+"""Two-level collectives: finding nodes, any layout, and long runs."""
+
+import gc
+import os
+import random
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from checks import assert_replicated, error
+from test_collectives import any_size, check_all_six
+from torch.nn.parallel import DistributedDataParallel
+from workloads import all_six
+
+import msamp
+import msamp.distributed as md
+from msamp._cli import gpt
+from msamp.ddp import FP8HookState, fp8_compress_hook
+from msamp.distributed import _channels, _topology
+
+
+def test_nodes_come_from_the_user_then_the_launcher_then_the_host(monkeypatch):
+    variables = ["SLURM_NODEID", "CROSS_RANK", "GROUP_RANK", "MSAMP_NODE"]
+    for variable in variables:
+        monkeypatch.delenv(variable, raising=False)
+    assert _topology.node_name().startswith("host=")
+    for variable in variables:
+        monkeypatch.setenv(variable, "0")
+        assert _topology.node_name() == f"{variable}=0"
+
+
+def two_level(group):
+    return _channels.channel_for(group, torch.device("cpu")).topology(group).two_level
+
+
+def _layout():
+    check_all_six()
+    any_size()
+    return two_level(dist.group.WORLD)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "expected"),
+    [
+        ((0, 0, 1, 1, 2, 2), True),
+        ((0, 0, 0, 1, 1, 1), True),
+        ((0, 1, 2, 0, 1, 2), True),
+        ((0, 0, 0, 0, 1, 1), False),
+        ((0, 0, 0, 0, 0, 0), False),
+        ((0, 0, 1), False),
+    ],
+    ids=["3x2", "2x3", "round robin", "4+2", "1x6", "2+1"],
+)
+def test_every_layout_is_right(ranks, nodes, expected):
+    assert ranks(nodes=nodes).run(_layout) == [expected] * len(nodes)
+
+
+def _subgroups():
+    found = []
+    for members in ([0, 2, 3, 5], [0, 1, 2, 3], [1, 4]):
+        group = dist.new_group(members)
+        if dist.get_rank() in members:
+            check_all_six(group)
+            found.append(two_level(group))
+    return found
+
+
+def test_a_subgroup_has_a_topology_of_its_own(ranks):
+    found = ranks(nodes=(0, 0, 0, 1, 1, 1)).run(_subgroups)
+    assert (found[0], found[4]) == ([True, False], [False])
+
+
+def _crossing(nodes, numel):
+    """Return the bytes that this rank sends to other nodes in each collective."""
+    channel = _channels.channel_for(dist.group.WORLD, torch.device("cpu"))
+    channel.topology(dist.group.WORLD)
+    crossed, post = [0], channel._post
+
+    def counting(group, sends, receives):
+        here = nodes[dist.get_rank()]
+        crossed[-1] += sum(len(buffer) for peer, buffer in sends.items() if nodes[peer] != here)
+        return post(group, sends, receives)
+
+    channel._post = counting
+    x = torch.ones(numel)
+    share = x[: numel // len(nodes)].clone()
+    for call in (
+        lambda: md.all_reduce(x),
+        lambda: md.reduce_scatter_tensor(share, x),
+        lambda: md.all_gather_into_tensor(x, share),
+        lambda: md.broadcast(x, 1),
+    ):
+        call()
+        crossed.append(0)
+    del channel._post
+    return crossed[:-1]
+
+
+@pytest.mark.parametrize("nodes", [(0, 0, 1, 1, 2, 2), (0, 0, 0, 1, 1, 1)], ids=["3x2", "2x3"])
+def test_bytes_between_nodes_follow_the_cost_model(ranks, nodes):
+    numel, others = 6 * 512 * 40, max(nodes)
+    crossed = torch.tensor(ranks(nodes=nodes).run(_crossing, nodes, numel)).sum(dim=0)
+    payloads = crossed / (numel * (1 + 4 / 128))
+    assert payloads.tolist() == pytest.approx([2 * others, others, others, others], rel=1e-3)
+
+
+def _training():
+    corpus = gpt.Corpus(gpt.read_text(None, 16), 16, torch.device("cpu"))
+
+    def trained(fp8):
+        torch.manual_seed(0)
+        model = DistributedDataParallel(gpt.GPT(width=64, depth=1, context=16))
+        if fp8:
+            model.register_comm_hook(FP8HookState(), fp8_compress_hook)
+        weights = torch.nn.utils.parameters_to_vector
+        start, order = weights(model.parameters()), torch.Generator().manual_seed(dist.get_rank())
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
+        for _ in range(200):
+            optimizer.zero_grad()
+            model(corpus.batch(4, order)).backward()
+            optimizer.step()
+        with torch.no_grad():
+            return weights(model.parameters()) - start, model.module(corpus.held_out[:256]).item()
+
+    (exact, exact_loss), (moved, loss) = trained(False), trained(True)
+    assert_replicated(moved)
+    assert msamp.stats()["ddp"]["bytes_sent"] < 0.55 * msamp.stats()["ddp"]["bytes_if_exact"]
+    return error(moved, exact), loss, exact_loss
+
+
+def test_200_steps_on_two_nodes_track_the_exact_run(ranks):
+    distance, loss, exact_loss = ranks(nodes=(0, 0, 1, 1)).run(_training)[0]
+    assert 0 < distance < 0.03  # Of the way that the weights have come.
+    assert loss == pytest.approx(exact_loss, rel=0.0025)
+    assert loss < 2.6
+
+
+def resources():
+    gc.collect()
+    dist.barrier()
+    for thread in threading.enumerate():  # A worker leaves a moment after its group.
+        if thread.name.startswith("msamp"):
+            thread.join(0.05)
+    resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return resident, len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd"))
+
+
+def _soak(calls, groups):
+    rng = random.Random(0)
+
+    def mixed(count, group=None):
+        for _ in range(-(-count // 6)):
+            all_six(torch.ones(4 * rng.choice([1, 700, 5000])), group=group, async_op=True)
+
+    def regroup(count):
+        for _ in range(count):
+            mixed(6, group := dist.new_group())
+            dist.barrier(group)
+            dist.destroy_process_group(group)
+
+    mixed(120)
+    regroup(3)
+    before = resources()
+    mixed(calls)
+    regroup(groups)
+    return [after - first for first, after in zip(before, resources(), strict=True)]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize(
+    ("calls", "groups"), [(600, 20), pytest.param(10_000, 100, marks=pytest.mark.soak)]
+)
+def test_long_runs_leak_no_memory_threads_or_files(ranks, calls, groups):
+    growths = ranks(nodes=(0, 0, 1, 1)).run(_soak, calls, groups)
+    print("growth in bytes, threads and files on each rank:", growths)
+    for memory, threads, files in growths:
+        assert memory < 4 << 20
+        assert threads <= 0
+        assert files <= 0
