@@ -73,6 +73,24 @@ def test_switching_off_gives_the_stock_run(ranks):
     ranks(2).run(_switch_off)
 
 
+def _chunks():
+    with layout():
+        runs = [Run(ddp=SHARDED), Run(ddp=SHARDED)]
+        handle = enable_fp8([run.model for run in runs])
+        calls = []
+        for run in runs * 2:
+            run.backward()
+            calls.append(msamp.stats()["megatron_gradients"]["calls"])
+            if len(calls) == len(runs):
+                handle.disable()
+        return calls
+
+
+def test_one_handle_serves_a_list_of_chunks(ranks):
+    first, *later = ranks(2).run(_chunks)[0]
+    assert later == [2 * first] * 3
+
+
 def _warnings_and_errors():
     with layout(tp=2):
         model = gpt()

@@ -123,7 +123,7 @@ def _resume(dtype, ddp):
         unbroken.train(range(4))
         saved.train(range(2))
         checkpoint = _save(saved)
-        saved.train([7])
+        saved.train([7, 8])
         fresh = Run({}, seed=1, before_optimizer=True, **settings)
         for run in (fresh, saved):
             _load(run, checkpoint)
