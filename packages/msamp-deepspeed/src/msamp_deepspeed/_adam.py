@@ -1,0 +1,71 @@
+"""Turns an engine's Adam into a low-bit one.
+
+That happens in place, once the engine is built. So DeepSpeed checks and wraps the optimizer as it
+does without FP8, its checkpoints have the same layout, and schedulers keep their reference.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
+from torch.optim import Optimizer
+
+import msamp
+from msamp.optim import LBAdam
+
+_CONVERTIBLE = (torch.optim.Adam, torch.optim.AdamW, FusedAdam, DeepSpeedCPUAdam)
+_COMMON_SETTINGS = {"lr", "betas", "eps", "weight_decay", "adam_w_mode"}
+
+
+def check(optimizer: Any, config: Mapping[str, Any]) -> None:
+    """Raise unless the client's optimizer, or else the config's, can become low-bit."""
+    if isinstance(optimizer, Optimizer):
+        if type(optimizer) not in _CONVERTIBLE and not isinstance(optimizer, LBAdam):
+            raise _refusal(type(optimizer).__name__)
+        groups = optimizer.param_groups
+    elif optimizer is None and (name := (config.get("optimizer") or {}).get("type")):
+        if name.lower() not in ("adam", "adamw"):
+            raise _refusal(name)
+        groups = [config["optimizer"].get("params") or {}]
+    else:
+        return
+    for option in ("amsgrad", "capturable", "differentiable"):
+        if any(group.get(option) for group in groups):
+            raise _refusal(f"Adam with {option}=True")
+
+
+def _refusal(name: str) -> ValueError:
+    return ValueError(
+        "msamp O2 and O3 expect torch's Adam or AdamW, FusedAdam or DeepSpeedCPUAdam, but got "
+        f'{name}: set "opt_level" to "O1" to keep this optimizer'
+    )
+
+
+def without_compiling(config: dict[str, Any], stage: int) -> dict[str, Any]:
+    """Ask for torch's Adam in place of one whose kernel would be compiled and never run.
+
+    Not in stage 0, where the layout of a checkpoint depends on whether Adam is fused.
+    """
+    section = config.get("optimizer") or {}
+    settings = section.get("params") or {}
+    if stage == 0 or not section.get("type") or not settings.keys() <= _COMMON_SETTINGS:
+        return config
+    settings = {"weight_decay": 0.0, **settings, "torch_adam": True}
+    return {
+        **config,
+        "optimizer": {**section, "params": settings},
+        "zero_force_ds_cpu_optimizer": False,
+    }
+
+
+def convert(optimizer: Any) -> None:
+    """Make `optimizer` a low-bit Adam with the same settings and state."""
+    check(optimizer, {})
+    if isinstance(optimizer, FusedAdam | DeepSpeedCPUAdam):
+        decoupled = bool(optimizer.adam_w_mode)
+        defaults = torch.optim.Adam([torch.empty(0)], decoupled_weight_decay=decoupled).defaults
+        for settings in (optimizer.defaults, *optimizer.param_groups):
+            settings.update(defaults | settings)
+        optimizer.__class__ = torch.optim.Adam
+    msamp.initialize(torch.nn.Module(), optimizer, "O2")  # No model: only the optimizer changes.

@@ -1,0 +1,101 @@
+"""The "msamp" section of a DeepSpeed config."""
+
+import difflib
+import re
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import pydantic
+
+from msamp import Recipe
+
+_EXAMPLE = '"msamp": {"enabled": true, "opt_level": "O2"}'
+_EXPECTED = {
+    "enabled": "true or false",
+    "opt_level": '"O1", "O2" or "O3", with the letter O',
+    "use_te": "true or false",
+    "gemm": '"auto", true or false',
+    "exclude": "a list of module names or patterns",
+    "format": '"e4m3" or "e5m2"',
+    "block_size": "a positive whole number, or null for one scale a tensor",
+    "rounding": '"nearest" or "stochastic"',
+    "min_numel": "a whole number, 0 or more",
+}
+_DEFAULT = Recipe()
+
+
+class Section(pydantic.BaseModel):
+    """The section's keys and defaults."""
+
+    model_config = pydantic.ConfigDict(extra="forbid", frozen=True)
+
+    enabled: bool
+    opt_level: Literal["o1", "o2", "o3"] = "o1"
+    use_te: bool = False
+    gemm: Literal["auto"] | bool = "auto"
+    exclude: tuple[str, ...] = ()
+    format: str = _DEFAULT.format
+    block_size: pydantic.PositiveInt | None = _DEFAULT.block_size
+    rounding: Literal["nearest", "stochastic"] = "nearest"
+    min_numel: pydantic.NonNegativeInt = _DEFAULT.min_numel
+
+    @pydantic.field_validator(
+        "enabled", "opt_level", "use_te", "gemm", "format", "rounding", mode="before"
+    )
+    @classmethod
+    def _in_any_case(cls, value: object) -> object:
+        return value.strip().lower() if isinstance(value, str) else value
+
+    @pydantic.field_validator("exclude", mode="before")
+    @classmethod
+    def _one_or_none(cls, value: object) -> object:
+        return [value] if isinstance(value, str) else () if value is None else value
+
+    @pydantic.field_validator("block_size", "min_numel", mode="before")
+    @classmethod
+    def _not_a_flag(cls, value: object) -> object:
+        if isinstance(value, bool):
+            raise ValueError("pydantic would read true as 1")
+        return value
+
+    @pydantic.field_validator("format")
+    @classmethod
+    def _known_to_core(cls, value: str) -> str:
+        return Recipe(format=value).format
+
+    @property
+    def level(self) -> int:
+        return int(self.opt_level[1])
+
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe(self.format, self.block_size, self.rounding, self.min_numel)
+
+
+def read(config: Mapping[str, Any]) -> Section | None:
+    """Return the checked section, or None if FP8 is off."""
+    for key in config:  # DeepSpeed ignores a key that it does not know.
+        if key != "msamp" and re.sub(r"[\W_]", "", str(key)).lower() == "msamp":
+            raise ValueError(f'the DeepSpeed config has the key {key!r}: spell it "msamp"')
+    given = config.get("msamp")
+    if given is None or given is False or given == {}:
+        return None
+    if not isinstance(given, Mapping):
+        raise ValueError(f'"msamp" must be a section like {_EXAMPLE}, but got {given!r}')
+    try:
+        section = Section.model_validate(dict(given))
+    except pydantic.ValidationError as error:
+        keys = dict.fromkeys(str(problem["loc"][0]) for problem in error.errors())
+        problems = "; ".join(_explain(key, given) for key in keys)
+        raise ValueError(f'in the "msamp" section of the DeepSpeed config, {problems}') from None
+    return section if section.enabled else None
+
+
+def _explain(key: str, given: Mapping[str, Any]) -> str:
+    if key not in _EXPECTED:
+        close = difflib.get_close_matches(key.lower(), _EXPECTED, n=1)
+        fix = f'did you mean "{close[0]}"?' if close else f"the keys are {', '.join(_EXPECTED)}"
+        return f"{key!r} is unknown: {fix}"
+    if key not in given:
+        return '"enabled" is missing: add "enabled": true, or false to leave FP8 off'
+    return f'"{key}" must be {_EXPECTED[key]}, but got {given[key]!r}'

@@ -1,0 +1,87 @@
+"""What follows a step in stages 1 and 2: the weights' gather, and ties between pipeline stages."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from msamp.distributed import sharded
+from msamp_deepspeed import _internals, _layout
+from msamp_deepspeed._link import WEIGHTS, Link
+
+
+def gather_differences(optimizer: Any, link: Link) -> None:
+    """Make each step end with the owners sending `master - weight` as FP8, which all ranks add.
+
+    The owner needs its old weights for that, so DeepSpeed's step is kept from writing them.
+    """
+    layouts = [list(_layout.pieces(group)) for group in _internals.flat_groups(optimizer)]
+
+    def step(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        groups = _internals.flat_groups(optimizer)
+        shards = _internals.swap_weight_shards(optimizer, _NoShards(groups))
+        try:
+            result = stock(*args, **kwargs)
+        finally:
+            _internals.swap_weight_shards(optimizer, shards)
+        if not optimizer.overflow:
+            for group, pieces in zip(groups, layouts, strict=True):
+                _gather(group, pieces, link)
+        return result
+
+    _internals.wrap(optimizer, "step", step)
+
+
+class _NoShards:
+    """Stands for the groups' shards in a step: writes go nowhere, and there is none to gather."""
+
+    def __init__(self, groups: list[_internals.FlatGroup]) -> None:
+        self._groups = groups
+
+    def __getitem__(self, index: int) -> list[Tensor]:
+        group = self._groups[index]
+        return [torch.empty_like(group.master, device="meta")] * group.process_group.size()
+
+    def __iter__(self) -> Iterator[list[Tensor]]:
+        return iter(())
+
+
+def _gather(group: _internals.FlatGroup, pieces: list[_layout.Piece], link: Link) -> None:
+    ranks, weights, master = group.process_group, group.weights.detach(), group.master.detach()
+    if master.device != weights.device:  # Offloaded: copy no more bytes than DeepSpeed does.
+        master = master.to(weights.dtype).to(weights.device)
+    owned = [[piece for piece in pieces if piece.owner == rank] for rank in range(ranks.size())]
+    sharded.all_gather(
+        [[weights[piece.in_group] for piece in own] for own in owned],
+        [master[piece.in_shard] for piece in owned[ranks.rank()]],
+        ranks,
+        recipe=link.recipe,
+        kind=WEIGHTS,
+        seed=link.seed(),
+        exact=[[_layout.why_exact(piece.parameter.shape) for piece in own] for own in owned],
+        differences=True,
+    )
+
+
+def keep_ties(engine: Any) -> None:
+    """Make each step end with the first stage's master of a tied weight on all its holders.
+
+    DeepSpeed relies on equal gradients giving equal updates. But each stage has the weight at
+    another place in its flat group, so in other blocks, and the copies would drift apart.
+    """
+    ties = [tie for tie in _internals.tied_across_stages(engine) if tie[0].requires_grad]
+
+    def step(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = stock(*args, **kwargs)
+        for weight, holders in ties:
+            first = holders.rank() == 0
+            master = weight.get_full_hp_param() if first else torch.empty_like(weight).float()
+            dist.broadcast(master, group=holders, group_src=0)
+            weight.set_full_hp_param(master)
+            weight.detach().copy_(master)
+        return result
+
+    if ties:
+        _internals.wrap(engine.optimizer, "step", step)

@@ -1,0 +1,171 @@
+"""FP8 gradient reduction.
+
+Each replacement sits below DeepSpeed's own choice of stream and its waits, and returns once the
+current stream waits for the result, as the collective that it replaces does.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from msamp_deepspeed import _internals, _layout
+from msamp_deepspeed._link import Link
+
+
+def enable(engine: Any, link: Link) -> None:
+    """Replace the reduction that this engine's optimizer uses."""
+    optimizer = engine.optimizer
+    if isinstance(optimizer, _internals.Stage3):
+        _internals.replace_stage3_reduction(optimizer, _Stage3(optimizer, link).reduce)
+    elif isinstance(optimizer, _internals.Stage12):
+        buckets = _Stage12(optimizer, link)
+        _internals.replace_flat_reduction(optimizer, buckets.reduce_slices, buckets.reduce_whole)
+    engine.allreduce_and_copy = _Replicated(engine, link).reduce
+
+
+def _needs_whole_gradient(parameter: Tensor) -> bool:
+    return bool(getattr(parameter, "use_muon", False))
+
+
+class _Replicated:
+    """The engine's own reduction: stage 0, and BF16_Optimizer's flat gradients."""
+
+    def __init__(self, engine: Any, link: Link) -> None:
+        self._engine, self._link = engine, link
+        self._flat: dict[int, list[_layout.Piece]] = {}
+        self._only_to_owners = False
+        optimizer = engine.optimizer
+        if isinstance(optimizer, _internals.BF16_Optimizer) and engine.basic_optimizer is not None:
+            groups = _internals.flat_groups(optimizer)
+            for group, gradients in zip(groups, _internals.flat_gradients(optimizer), strict=True):
+                self._flat[gradients.data_ptr()] = list(_layout.pieces(group))
+            # The norms of experts, and Muon's update, read gradients outside a rank's shard.
+            self._only_to_owners = not engine.has_moe_layers and not any(
+                _needs_whole_gradient(p) for group in groups for p in group.parameters
+            )
+            if self._only_to_owners:
+                self._group = groups[0].process_group
+                _internals.wrap(optimizer, "get_grads_for_norm", self._norm_of_all_shards)
+
+    def reduce(
+        self, small_bucket: list[Tensor], dp_group: Any, dp_world_size: float | None = None
+    ) -> None:
+        divisor = (dp_world_size or dp_group.size()) if self._engine.gradient_average else 1
+        weights = [weight for weight, _ in _internals.tied_across_stages(self._engine)]
+        tied = {weight.grad.data_ptr() for weight in weights if weight.grad is not None}
+        whole: list[Tensor] = []
+        owned: list[list[Tensor]] = [[] for _ in range(dp_group.size())]
+        for tensor in small_bucket:
+            if tensor.data_ptr() in self._flat:
+                for piece in self._flat[tensor.data_ptr()]:
+                    chosen = owned[piece.owner] if self._only_to_owners else whole
+                    chosen.append(tensor[piece.in_group])
+            elif tensor.data_ptr() in tied:  # Each stage's copy must be rounded alike.
+                seed = self._link.seed(same_on_all_stages=True)
+                self._link.all_reduce([tensor], dp_group, divisor, seed)
+            else:
+                whole.append(tensor)
+        self._link.all_reduce(whole, dp_group, divisor)
+        self._link.reduce_to_owners(owned, dp_group, divisor)
+        for owner, tensors in enumerate(owned):
+            if owner != dp_group.rank():
+                for tensor in tensors:
+                    tensor.zero_()  # So that the norm counts each value on its owner alone.
+
+    def _norm_of_all_shards(self, stock: Callable[..., Any], for_clipping: bool = False) -> Any:
+        """Give DeepSpeed one value whose norm is that of the gradients of all owners."""
+        if for_clipping:
+            return stock(for_clipping=True)
+        gradients, experts = stock()
+        squares = torch.zeros(1, device=self._engine.device)
+        for gradient in gradients:
+            squares += torch.linalg.vector_norm(gradient, dtype=torch.float32).square()
+        dist.all_reduce(squares, group=self._group)
+        return [squares.sqrt()], experts
+
+
+class _Stage12:
+    """The buckets of stages 1 and 2. The methods have the signatures of those they replace."""
+
+    def __init__(self, optimizer: Any, link: Link) -> None:
+        self._optimizer, self._link = optimizer, link
+        self._pieces: dict[Tensor, list[_layout.Piece]] = defaultdict(list)
+        for group in _internals.flat_groups(optimizer):
+            for piece in _layout.pieces(group):
+                self._pieces[piece.parameter].append(piece)
+
+    def reduce_slices(
+        self,
+        small_bucket: list[Tensor],
+        communication_data_type: torch.dtype,
+        log: object = None,
+        divide: bool = True,
+        process_group: Any = None,
+        bucket_ranks: Any = None,
+        output_bucket: list[Tensor | None] | None = None,
+    ) -> None:
+        """Reduce slices of a contiguous bucket, each for the ranks that DeepSpeed names."""
+        group, divisor = self._group_and_divisor(process_group, divide)
+        readers = [{ranks} if isinstance(ranks, int) else ranks for ranks in bucket_ranks]
+        shared: list[Tensor] = []
+        owned: list[list[Tensor]] = [[] for _ in range(group.size())]
+        for tensor, ranks in zip(small_bucket, readers, strict=True):
+            (owned[min(ranks)] if len(ranks) == 1 else shared).append(tensor)
+        self._link.all_reduce(shared, group, divisor)
+        self._link.reduce_to_owners(owned, group, divisor)
+        for tensor, ranks, total in zip(small_bucket, readers, output_bucket or (), strict=False):
+            if total is not None and group.rank() in ranks:
+                total.add_(tensor)
+
+    def reduce_whole(
+        self,
+        bucket: list[Tensor],
+        communication_data_type: torch.dtype,
+        rank: int | None = None,
+        log: object = None,
+        divide: bool = True,
+        process_group: Any = None,
+    ) -> Tensor:
+        """Return whole gradients as one flat tensor, in which this rank's pieces are reduced."""
+        group, divisor = self._group_and_divisor(process_group, divide)
+        parameters = _internals.parameters_in_bucket(self._optimizer, communication_data_type)
+        flat = torch.cat([gradient.detach().reshape(-1) for gradient in bucket])
+        shared: list[Tensor] = []
+        owned: list[list[Tensor]] = [[] for _ in range(group.size())]
+        for gradient, values in zip(bucket, flat.split([g.numel() for g in bucket]), strict=True):
+            parameter = parameters.get(id(gradient))
+            if parameter is None or _needs_whole_gradient(parameter):
+                shared.append(values)
+            else:
+                for piece in self._pieces[parameter]:
+                    owned[piece.owner].append(values[piece.in_parameter])
+        self._link.all_reduce(shared, group, divisor)
+        self._link.reduce_to_owners(owned, group, divisor)
+        return flat
+
+    def _group_and_divisor(self, group: Any, divide: bool) -> tuple[Any, float]:
+        optimizer = self._optimizer
+        group = optimizer.dp_process_group if group is None else group
+        average = divide and optimizer.gradient_average
+        return group, group.size() / optimizer.sequence_parallel_size if average else 1
+
+
+class _Stage3:
+    def __init__(self, optimizer: Any, link: Link) -> None:
+        self._optimizer, self._link = optimizer, link
+
+    def reduce(self, parameters: list[Any], communication_data_type: torch.dtype) -> list[Tensor]:
+        """Return this rank's shard of each parameter's mean gradient."""
+        group, divisor, dtypes = _internals.stage3_reduction(self._optimizer, parameters)
+        by_parameter = [_layout.shards(parameter.grad, group.size()) for parameter in parameters]
+        owned = list(zip(*by_parameter, strict=True))
+        outputs = [
+            torch.empty_like(shard, dtype=dtype)
+            for shard, dtype in zip(owned[group.rank()], dtypes, strict=True)
+        ]
+        self._link.reduce_to_owners(owned, group, divisor, outputs)
+        return outputs

@@ -1,0 +1,118 @@
+"""`deepspeed.initialize`, followed by what the config's "msamp" section asks for."""
+
+import fnmatch
+import inspect
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import deepspeed
+from torch import nn
+
+from msamp.nn import LinearReplacer
+from msamp_deepspeed import (
+    _adam,
+    _config,
+    _flat_weights,
+    _gradients,
+    _internals,
+    _moments,
+    _refusals,
+    _sharded_weights,
+)
+from msamp_deepspeed._link import Link
+
+_logger = logging.getLogger("msamp.deepspeed")
+_logger.setLevel(_logger.level or logging.INFO)
+
+
+def initialize(*args: Any, **kwargs: Any) -> Any:
+    """`deepspeed.initialize`, which also reads the config's "msamp" section.
+
+    It takes the same arguments and returns the same four values, with or without the start-up hook.
+    """
+    stock = getattr(deepspeed.initialize, "_msamp_stock", deepspeed.initialize)
+    return initialize_with(stock, args, kwargs)
+
+
+vars(initialize)["__signature__"] = inspect.signature(deepspeed.initialize)
+
+
+def initialize_with(stock: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Check the config, build the engine with `stock`, and switch FP8 on for that engine."""
+    call = inspect.signature(stock).bind(*args, **kwargs)
+    given = call.arguments
+    model, source = given.get("model"), _config_source(given)
+    config = {} if source is None else _internals.load_config(source)
+    section = _config.read(config)
+    if not isinstance(model, nn.Module):
+        return stock(*args, **kwargs)  # DeepSpeed says what is wrong.
+    if section is not None:
+        _internals.check()
+        stage = int(_refusals.check(config, section.level).stage)
+        if section.level >= 2:
+            _adam.check(given.get("optimizer"), config)
+            if given.get("optimizer") is None and source is given.get("config"):
+                given["config"] = _adam.without_compiling(config, stage)
+        if not isinstance(model, deepspeed.PipelineModule):  # A stage has only some of the names.
+            LinearReplacer.replace(model, exclude=[*section.exclude, "*"])  # Checks, changes none.
+    for parameter in model.parameters():
+        _sharded_weights.release(parameter)  # From an earlier engine on the same model.
+    result = stock(*call.args, **call.kwargs)
+    if section is not None:
+        _enable(result[0], section)
+    return result
+
+
+def _config_source(given: dict[str, Any]) -> Any:
+    """Return the config from wherever `deepspeed.initialize` accepts one."""
+    flags = (
+        getattr(given.get("args"), f"{name}_config", None) for name in ("deepspeed", "deepscale")
+    )
+    sources = (given.get("config"), given.get("config_params"), *flags)
+    return next((source for source in sources if source is not None), None)
+
+
+def _enable(engine: Any, section: _config.Section) -> None:
+    optimizer, stage = engine.optimizer, int(engine.zero_optimization_stage())
+    _internals.check_optimizer(optimizer)
+    steps = engine.basic_optimizer is not None
+    link = Link(engine, section.recipe)
+    parts = ["gradients as FP8"]
+
+    if section.level >= 2 and steps:
+        _adam.convert(engine.basic_optimizer)
+        _moments.expose(engine)
+        parts.append("low-bit Adam state")
+    _gradients.enable(engine, link)
+    if section.level == 3 and stage == 3:
+        _sharded_weights.enable(engine, section.recipe)
+        parts.append("weights as FP8, except persistent and one-dimensional ones")
+    elif section.level == 3:
+        _flat_weights.gather_differences(optimizer, link)
+        parts.append("weights as FP8 differences, except one-dimensional ones")
+    if steps and _internals.is_flat(optimizer):
+        _flat_weights.keep_ties(engine)
+    if section.gemm is not False:
+        LinearReplacer.replace(engine.module, gemm=section.gemm, exclude=_excluder(section))
+        parts.append("FP8 matmuls" + (" if the device has them" if section.gemm == "auto" else ""))
+
+    def load_checkpoint(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        link.restart()
+        return stock(*args, **kwargs)
+
+    _internals.wrap(engine, "load_checkpoint", load_checkpoint)
+    if engine.global_rank == 0:
+        if not _logger.hasHandlers():
+            _logger.addHandler(logging.StreamHandler())
+        _logger.info("msamp O%d, ZeRO stage %d: %s", section.level, stage, "; ".join(parts))
+
+
+def _excluder(section: _config.Section) -> Callable[[str, nn.Module], bool]:
+    def excluded(name: str, module: nn.Module) -> bool:
+        packages = {kind.__module__.partition(".")[0] for kind in type(module).__mro__}
+        if section.use_te and "transformer_engine" in packages:
+            return True
+        return any(fnmatch.fnmatchcase(f".{name}", f"*.{pattern}") for pattern in section.exclude)
+
+    return excluded
