@@ -8,6 +8,7 @@ def test_sums(ranks):
 
 import contextlib
 import faulthandler
+import gc
 import io
 import multiprocessing
 import multiprocessing.connection
@@ -71,6 +72,7 @@ def _join(rank, nodes, store):
 def _leave():
     if dist.is_initialized():
         dist.destroy_process_group()
+        gc.collect()  # A group's threads go on polling until it is freed.
 
 
 def _fresh(function, args, kwargs):

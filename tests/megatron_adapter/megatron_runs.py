@@ -31,11 +31,15 @@ OVERLAPPED = SHARDED | {"overlap_grad_reduce": True, "overlap_param_gather": Tru
 @contextlib.contextmanager
 def layout(tp=1, pp=1, **settings):
     with msamp_megatron.testing.cpu_mode(), warnings.catch_warnings(action="ignore"):
+        before = set(dist.distributed_c10d._world.pg_map)
         parallel_state.initialize_model_parallel(tp, pp, **settings)
         try:
             yield
         finally:
             parallel_state.destroy_model_parallel()
+            # Megatron leaves dozens of groups behind, and each has a thread that polls.
+            for group in set(dist.distributed_c10d._world.pg_map) - before:
+                dist.destroy_process_group(group)
 
 
 def gpt(dtype=torch.float32, seed=0, positions="learned_absolute", **settings):
