@@ -31,6 +31,17 @@ def _needs_whole_gradient(parameter: Tensor) -> bool:
     return bool(getattr(parameter, "use_muon", False))
 
 
+def _join(slices: list[Tensor], new: Tensor) -> None:
+    """Append a slice of a bucket, as part of the last one if it follows that.
+
+    With float32 accumulation DeepSpeed cuts a rank's own slices finer than the other ranks do.
+    """
+    if slices and slices[-1].storage_offset() + len(slices[-1]) == new.storage_offset():
+        slices[-1] = slices[-1].as_strided((len(slices[-1]) + len(new),), (1,))
+    else:
+        slices.append(new)
+
+
 class _Replicated:
     """The engine's own reduction: stage 0, and BF16_Optimizer's flat gradients."""
 
@@ -114,7 +125,7 @@ class _Stage12:
         shared: list[Tensor] = []
         owned: list[list[Tensor]] = [[] for _ in range(group.size())]
         for tensor, ranks in zip(small_bucket, readers, strict=True):
-            (owned[min(ranks)] if len(ranks) == 1 else shared).append(tensor)
+            _join(owned[min(ranks)] if len(ranks) == 1 else shared, tensor)
         self._link.all_reduce(shared, group, divisor)
         self._link.reduce_to_owners(owned, group, divisor)
         for tensor, ranks, total in zip(small_bucket, readers, output_bucket or (), strict=False):

@@ -1,0 +1,119 @@
+"""Times a DeepSpeed training step, stock bf16 against FP8, and counts its bytes.
+
+    benchmarks/slow-link 1gbit 2 python benchmarks/deepspeed_step.py
+
+Two engines take steps in turn. The model is a stack of wide linear layers and the batch is small,
+so that communication bounds the step. Stage 0 runs at O1, and the others at O3.
+"""
+
+import argparse
+import json
+import logging
+import os
+import statistics
+import time
+import warnings
+from pathlib import Path
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import msamp
+import msamp_deepspeed
+
+
+def link_bytes():
+    """Return how many bytes have left this node."""
+    rows = (line.partition(":") for line in Path("/proc/net/dev").read_text().splitlines())
+    counts = {name.strip(): numbers.split() for name, _, numbers in rows}
+    return int(counts[os.environ["LINK_DEV"]][8])
+
+
+def make_step(args, stage, level):
+    torch.manual_seed(0)
+    blocks = [(nn.Linear(args.width, args.width), nn.GELU()) for _ in range(args.layers)]
+    model = nn.Sequential(*(layer for block in blocks for layer in block))
+    config = {
+        "train_micro_batch_size_per_gpu": args.batch_size,
+        "bf16": {"enabled": True},
+        "zero_optimization": {"stage": stage, "reduce_bucket_size": 2 * args.width**2},
+        "msamp": {"enabled": level is not None, "opt_level": level or "O1"},
+    }
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    engine, *_ = msamp_deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+    torch.manual_seed(dist.get_rank())
+    batch = torch.randn(args.batch_size, args.width, device=engine.device).bfloat16()
+
+    def step():
+        engine.backward((engine(batch) - batch).float().square().mean())
+        engine.step()
+        deepspeed.get_accelerator().synchronize()
+
+    return step
+
+
+def measure(step):
+    """Return one step's seconds, and the bytes that all ranks sent: on the link, and by stats()."""
+    msamp.reset_stats()
+    before = link_bytes()
+    dist.barrier()
+    start = time.perf_counter()
+    step()
+    dist.barrier()
+    seconds = time.perf_counter() - start
+    on_link = link_bytes() - before if os.environ["LOCAL_RANK"] == "0" else 0
+    counted = sum(kind["bytes_sent"] for kind in msamp.stats().values())
+    everyone = [None] * dist.get_world_size()
+    dist.all_gather_object(everyone, (on_link, counted))
+    return seconds, *map(sum, zip(*everyone, strict=True))
+
+
+def compare(args, stage):
+    level = "O3" if stage else "O1"
+    steps = make_step(args, stage, None), make_step(args, stage, level)
+    rounds = [[measure(step) for step in steps] for _ in range(args.warm_up + args.steps)]
+    stock, fp8 = (
+        [statistics.median(column) for column in zip(*samples, strict=True)]
+        for samples in zip(*rounds[args.warm_up :], strict=True)
+    )
+    return {
+        "stage": stage,
+        "level": level,
+        "stock_seconds": round(stock[0], 4),
+        "fp8_seconds": round(fp8[0], 4),
+        "speed_up": round(stock[0] / fp8[0], 2),
+        "stock_bytes": int(stock[1]),
+        "fp8_bytes": int(fp8[1]),
+        "fp8_bytes_by_stats": int(fp8[2]),
+        "share_of_bytes": round(fp8[1] / stock[1], 3),
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--stages", type=int, nargs="+", choices=range(4), default=[2, 3])
+    parser.add_argument("--width", type=int, default=2048)
+    parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--batch-size", type=int, default=1)
+    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--warm-up", type=int, default=2)
+    args = parser.parse_args()
+    if "LINK_DEV" not in os.environ:
+        parser.error("run it under benchmarks/slow-link, or name the network interface in LINK_DEV")
+
+    # On a CPU DeepSpeed would compile a shared-memory all-reduce, which goes round the link.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    warnings.simplefilter("ignore", FutureWarning)
+    deepspeed.init_distributed()
+    for stage in args.stages:
+        result = compare(args, stage)
+        if dist.get_rank() == 0:
+            print(json.dumps(result), flush=True)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
