@@ -1,6 +1,7 @@
 """FP8 distributed training on stock PyTorch."""
 
 import importlib.metadata
+from types import ModuleType as _ModuleType
 
 from msamp import ddp, distributed, nn, optim
 from msamp._formats import Dtypes, Recipe
@@ -33,3 +34,9 @@ __all__ = [
     "sample_stats",
     "stats",
 ]
+
+
+def __getattr__(name: str) -> _ModuleType:
+    if name == "fsdp":  # On first use, since torch's FSDP is slow to import.
+        return importlib.import_module("msamp.fsdp")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -65,6 +65,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, gemm: Gemm) -> Tensor
     return fp8_linear(x, weight, bias) if gemm else plain_linear(x, weight, bias)
 
 
+def uses_fp8_matmul(gemm: Gemm, device: torch.device) -> bool:
+    """Return whether `gemm` means FP8 matmuls on `device`."""
+    return _has_fp8_matmuls(device) if gemm == "auto" else gemm
+
+
 def check_gemm(gemm: object) -> None:
     """Raise unless `gemm` is "auto", True or False."""
     if not isinstance(gemm, bool) and gemm != "auto":

@@ -12,6 +12,7 @@ from torch import Tensor
 from msamp._formats import FLOAT_DTYPES, FORMATS, QType
 from msamp._kernels import codec
 from msamp._tensor.scaling import power_of_two_scale
+from msamp.nn._coded_weight import CodedWeight, values_of
 
 _ALIGNMENT = 16  # FP8 matmuls on a GPU take only multiples of this.
 
@@ -39,10 +40,12 @@ def fp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def plain_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear` in the input's dtype, or autocast's, whatever the weight is stored in."""
-    if _autocast_dtype(x) or not x.is_floating_point():
+    coded = isinstance(weight, CodedWeight)
+    if not x.is_floating_point() or (_autocast_dtype(x) and not coded):
         return F.linear(x, weight, bias)
+    x = x.to(_autocast_dtype(x) or x.dtype)
     bias = None if bias is None else bias.to(x.dtype)
-    if x.dtype == weight.dtype:
+    if x.dtype == weight.dtype and not coded:
         return F.linear(x, weight, bias)
     rows = x.reshape(x.shape[:-1].numel(), x.shape[-1])
     output: Tensor = _CastingMatmul.apply(rows, weight, bias)
@@ -57,7 +60,7 @@ class _Fp8Matmul(torch.autograd.Function):
         x8 = _to_fp8(x, QType.kfloat8_e4m3)
         ctx.save_for_backward(weight, *(x8 if ctx.needs_input_grad[1] else ()))
         ctx.x_dtype = x.dtype
-        weight8 = _to_fp8(weight, QType.kfloat8_e4m3)
+        weight8 = _to_fp8(values_of(weight), QType.kfloat8_e4m3)
         return _product(x8, _transposed(weight8), x.shape[0], weight.shape[0], dtype)
 
     @staticmethod
@@ -68,7 +71,7 @@ class _Fp8Matmul(torch.autograd.Function):
         grad8 = _to_fp8(grad, QType.kfloat8_e5m2)
         grad_x = grad_weight = None
         if ctx.needs_input_grad[0]:
-            weight8 = _to_fp8(weight, QType.kfloat8_e4m3)
+            weight8 = _to_fp8(values_of(weight), QType.kfloat8_e4m3)
             grad_x = _product(grad8, weight8, grad.shape[0], inputs, ctx.x_dtype)
         if ctx.needs_input_grad[1]:
             x8 = saved[0], saved[1]
@@ -82,7 +85,7 @@ class _CastingMatmul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        return F.linear(x, weight.to(x.dtype), bias)
+        return F.linear(x, values_of(weight).to(x.dtype), bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:

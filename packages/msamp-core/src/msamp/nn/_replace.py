@@ -73,7 +73,8 @@ def _is_conv1d(module: nn.Module) -> bool:
     return type(module) is getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
 
 
-def _is_linear(module: nn.Module) -> bool:
+def is_linear(module: nn.Module) -> bool:
+    """Return whether `module` is a linear layer of any kind, converted or not."""
     return isinstance(module, nn.Linear | FP8Linear) or _is_conv1d(module)
 
 
@@ -112,7 +113,7 @@ def _excluded(model: nn.Module, exclude: Exclude) -> set[nn.Module]:
 
 def _heads(model: nn.Module) -> set[nn.Module]:
     """Return the layers that produce the model's output, as far as its structure tells."""
-    linears = {name: m for name, m in model.named_modules() if _is_linear(m)}
+    linears = {name: m for name, m in model.named_modules() if is_linear(m)}
     embeddings = {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
     getters = (getattr(m, "get_output_embeddings", None) for m in model.modules())
     declared = [getter() for getter in getters if getter is not None]

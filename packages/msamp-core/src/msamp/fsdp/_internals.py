@@ -1,0 +1,306 @@
+"""Every use of a private name of torch's FSDP.
+
+FP8 is switched on by giving single objects a subclass from here. Torch's classes are not changed.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+
+from msamp.fsdp._policy import FULL_PARAMETERS, Users
+
+_TESTED = f"msamp.fsdp is tested with torch 2.11 and 2.13, but this is {torch.__version__}"
+
+try:
+    from torch.distributed.fsdp._common_utils import HandleTrainingState
+    from torch.distributed.fsdp._flat_param import FlatParamHandle
+    from torch.distributed.fsdp._fully_shard._fsdp_collectives import (
+        DefaultAllGather,
+        DefaultReduceScatter,
+    )
+    from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
+    from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
+    from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+except ImportError as error:
+    raise ImportError(f"{error}. {_TESTED}") from error
+
+
+def _require(owner: object, names: str) -> None:
+    for name in names.split():
+        # dir() runs no property, and sees past the wrapper's forwarding to its module.
+        if name not in dir(owner):
+            raise RuntimeError(f"FSDP's {type(owner).__name__} has no {name}. {_TESTED}")
+
+
+# FSDP1
+
+
+class FlatEntry(NamedTuple):
+    """A parameter in a flat parameter."""
+
+    name: str
+    shape: torch.Size
+    offset: int
+    users: Users
+
+
+class FlatHandle(FlatParamHandle):
+    """A handle that leaves its gather to `_gather`, and says when that has to be exact."""
+
+    _holds_rounded = False
+
+    def _gather(self, full: Tensor, shard: Tensor, exact_because: str | None) -> None:
+        raise NotImplementedError
+
+    def unshard(self) -> None:
+        # A forward can leave the unit gathered. FSDP would then show those weights as the full
+        # parameters, and write them back over the masters. The other way round, a checkpoint
+        # would change the next step.
+        rounded = self._why_exact() is None
+        if (
+            self.uses_sharded_strategy
+            and not self.needs_unshard()
+            and rounded != self._holds_rounded
+        ):
+            self._device_handle.synchronize()  # Another stream may still read the old weights.
+            self._fill(self._get_padded_unsharded_flat_param(), self._master_shard())
+        super().unshard()
+
+    def _all_gather_flat_param(self, padded_unsharded_flat_param: Tensor) -> Tensor:
+        self._fill(padded_unsharded_flat_param, self.flat_param.data)
+        return padded_unsharded_flat_param
+
+    def _fill(self, full: Tensor, shard: Tensor) -> None:
+        exact_because = self._why_exact()
+        self._gather(full.data, shard, exact_because)
+        self._holds_rounded = exact_because is None
+
+    def _why_exact(self) -> str | None:
+        summoned = self._training_state == HandleTrainingState.SUMMON_FULL_PARAMS
+        return FULL_PARAMETERS if summoned or self._force_full_precision else None
+
+    def _master_shard(self) -> Tensor:
+        shard: Tensor = getattr(self.flat_param, "_local_shard", self.flat_param.data)
+        return shard.to(self.device)
+
+    def _sent_dtype(self) -> torch.dtype:
+        return self._fwd_bwd_param_dtype or self.flat_param.dtype
+
+    def _shard_numel(self) -> int:
+        return self.flat_param._sharded_size.numel()
+
+    def _entries(self) -> Iterator[FlatEntry]:
+        flat = self.flat_param
+        parameters = zip(flat._fqns, flat._shapes, flat._param_infos, strict=True)
+        offset = 0
+        for numel, is_padding in zip(flat._numels_with_padding, flat._is_padding_mask, strict=True):
+            if not is_padding:
+                name, shape, info = next(parameters)
+                users = [(info.module, info.param_name)]
+                users += [
+                    (tie.module, tie.param_name)
+                    for tie in flat._shared_param_infos
+                    if (tie.prim_module, tie.prim_param_name) == users[0]
+                ]
+                yield FlatEntry(name, shape, offset, users)
+            offset += numel
+
+
+class FlatUnit:
+    """One `FullyShardedDataParallel` that has parameters."""
+
+    def __init__(self, wrapper: Any) -> None:
+        _require(wrapper, "_comm_hook _comm_hook_state")
+        self._wrapper, self.handle = wrapper, wrapper._handle
+        _require(
+            self.handle,
+            "_all_gather_flat_param _get_padded_unsharded_flat_param _training_state "
+            "_force_full_precision _fwd_bwd_param_dtype _device_handle unshard needs_unshard",
+        )
+        _require(
+            self.handle.flat_param,
+            "_fqns _shapes _param_infos _shared_param_infos _numels_with_padding _is_padding_mask "
+            "_sharded_size",
+        )
+        self.has_hook = wrapper._comm_hook is not None
+        self.replicas: ProcessGroup | None = None
+        if "HYBRID" in wrapper.sharding_strategy.name:
+            _require(wrapper, "_inter_node_pg")
+            self.replicas = wrapper._inter_node_pg
+
+    def set_hook(self, hook: Callable[..., None]) -> None:
+        """`register_comm_hook`, which itself refuses nested and hybrid units."""
+        self._wrapper._comm_hook, self._wrapper._comm_hook_state = hook, self.replicas
+
+
+def flat_units(model: nn.Module) -> list[FlatUnit]:
+    """Return the FSDP1 units in `model`, having checked them for the names that are used here."""
+    wrappers = [m for m in model.modules() if isinstance(m, FullyShardedDataParallel)]
+    for wrapper in wrappers:
+        _require(wrapper, "_handle")
+    return [FlatUnit(wrapper) for wrapper in wrappers if wrapper._handle]
+
+
+# FSDP2
+
+
+class Keeper(Protocol):
+    """Holds a gathered weight in a form of its own."""
+
+    def send(self, shard: Tensor) -> Tensor:
+        """Take this rank's values, and return the bytes that stand for them in FSDP's buffer."""
+
+    def weight(self, gathered: Tensor) -> Tensor:
+        """Return the weight, given all ranks' bytes. FSDP frees and refills those in place."""
+
+    def release(self) -> None:
+        """The unit is resharded."""
+
+
+class _KeptParam(FSDPParam):
+    keeper: Keeper
+    compute_dtype: torch.dtype
+
+    def init_dtype_attrs(self, *args: Any, **kwargs: Any) -> None:
+        super().init_dtype_attrs(*args, **kwargs)
+        # With a param_dtype, FSDP would cast the shard itself and not ask for all_gather_inputs.
+        self.compute_dtype, self.param_dtype = self.param_dtype or self.orig_dtype, None
+
+    @property
+    def all_gather_inputs(self) -> list[Tensor]:
+        shard = self._sharded_param_data.detach()
+        return [self.keeper.send(shard.to(self.device, self.compute_dtype, True, copy=True))]
+
+    def init_unsharded_param(self) -> None:
+        if not hasattr(self, "_unsharded_param"):
+            weight = self.keeper.weight(self.all_gather_outputs[0])
+            self._unsharded_param = nn.Parameter(weight, self.sharded_param.requires_grad)
+
+    def free_unsharded_param(self) -> None:
+        super().free_unsharded_param()
+        self.keeper.release()
+
+
+class ShardedParameter:
+    """A parameter of a `fully_shard` unit."""
+
+    def __init__(self, param: Any) -> None:
+        _require(
+            param,
+            "_module_info _orig_size _sharded_param_data _sharded_local_tensor sharded_param "
+            "padded_sharded_param_size fsdp_placement is_dtensor unsharded_accumulated_grad "
+            "all_gather_inputs all_gather_outputs init_dtype_attrs init_unsharded_param "
+            "free_unsharded_param",
+        )
+        self._param, info = param, param._module_info
+        self.users: Users = [
+            (info.module, info.param_name),
+            *zip(info.shared_modules, info.shared_param_names, strict=True),
+        ]
+        self.shape: torch.Size = param._orig_size
+        self.shard_numel: int = param.padded_sharded_param_size.numel()
+        self.has_own_gather = hasattr(param._sharded_local_tensor, "fsdp_pre_all_gather")
+        self.is_cut_by_rows = param.fsdp_placement.dim == 0 and not param.is_dtensor
+        self.was_gathered = bool(param.all_gather_outputs)
+        self.master_dtype: torch.dtype = param.sharded_param.dtype
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """What it is gathered in, unless it is kept. FSDP decides that at the first forward."""
+        dtype: torch.dtype = self._param.param_dtype or self._param.orig_dtype
+        return dtype
+
+    def keep_with(self, keeper: Keeper) -> None:
+        self._param.__class__ = _KeptParam
+        self._param.keeper = keeper
+
+    def will_be_reduced(self, even_if_unused: bool) -> bool:
+        weight = getattr(self._param, "_unsharded_param", None)
+        return weight is not None and (
+            weight.grad is not None
+            or self._param.unsharded_accumulated_grad is not None
+            or (even_if_unused and weight.requires_grad)
+        )
+
+
+class _Group(FSDPParamGroup):
+    unit: "ShardedUnit"
+    replicas: Callable[[ProcessGroup], Any]
+
+    def post_backward(self, *unused: Any) -> None:
+        # The reduction's buffer leaves out parameters with no gradient, and does not say which.
+        even_if_unused = getattr(self, "reduce_scatter_unused_params", False)
+        self.unit.reduced = [p for p in self.unit.parameters if p.will_be_reduced(even_if_unused)]
+        super().post_backward(*unused)
+
+    @property
+    def _all_reduce_process_group(self) -> Any:
+        return self.replicas(super()._all_reduce_process_group)
+
+
+class ShardedUnit:
+    """The parameters that `fully_shard` gathers and reduces together."""
+
+    def __init__(self, group: Any) -> None:
+        _require(
+            group,
+            "fsdp_params mesh_info post_backward gradient_divide_factor is_sharded_post_forward "
+            "_all_gather_comm _reduce_scatter_comm _all_reduce_process_group _training_state "
+            "_use_post_forward_mesh",
+        )
+        self._group = group
+        self.parameters = [ShardedParameter(param) for param in group.fsdp_params]
+        self.reduced: list[ShardedParameter] = []
+        """The parameters in the reduction that is under way."""
+        self.shards: int = getattr(group.mesh_info, "shard_mesh_size", 1)
+        self.device: torch.device = group.device
+        self.is_enabled = isinstance(group, _Group)
+        self.has_stock_collectives = (
+            type(group._all_gather_comm) is DefaultAllGather
+            and type(group._reduce_scatter_comm) is DefaultReduceScatter
+        )
+        self.reshards_to_fewer_ranks: bool = group._use_post_forward_mesh
+
+    @property
+    def is_on_fewer_ranks(self) -> bool:
+        """Whether the shards are those of `reshard_after_forward=n`, cut from gathered weights."""
+        return bool(self._group.is_sharded_post_forward)
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it is the user who gathers, and not a forward or a backward."""
+        in_backward = torch._C._current_graph_task_id() != -1
+        return self._group._training_state == TrainingState.IDLE and not in_backward
+
+    @property
+    def divide_factor(self) -> float:
+        return float(self._group.gradient_divide_factor)
+
+    def set_collectives(
+        self, all_gather: object, reduce_scatter: object, replicas: Callable[[ProcessGroup], object]
+    ) -> None:
+        """`replicas` turns HSDP's group into what `torch.distributed.all_reduce` is called with."""
+        group = self._group
+        group.__class__ = _Group
+        group.unit, group.replicas = self, replicas
+        # The public setters refuse a module whose parameters are on several meshes.
+        group._all_gather_comm, group._reduce_scatter_comm = all_gather, reduce_scatter
+
+
+def sharded_units(model: nn.Module) -> list[ShardedUnit]:
+    """Return the FSDP2 units in `model`, having checked them for the names that are used here."""
+    groups: dict[object, None] = {}  # Modules that were sharded as a list share theirs.
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            _require(module, "_get_fsdp_state")
+            state = module._get_fsdp_state()
+            if hasattr(state, "_fsdp_param_groups"):
+                groups |= dict.fromkeys(state._fsdp_param_groups)
+            else:
+                _require(state, "_fsdp_param_group")
+                groups[state._fsdp_param_group] = None
+    return [ShardedUnit(group) for group in groups if group is not None]
