@@ -2,7 +2,7 @@
 
     benchmarks/slow-link 1gbit 2 python benchmarks/deepspeed_step.py
 
-Two engines take steps in turn. The model is a stack of wide linear layers and the batch is small,
+Two engines take steps in turn. The model is a few wide linear layers and the batch is one row,
 so that communication bounds the step. Stage 0 runs at O1, and the others at O3.
 """
 
@@ -24,6 +24,17 @@ import msamp
 import msamp_deepspeed
 
 
+class Branches(nn.Module):
+    """Layers side by side need no input gradients, which are slow in bf16 on most CPUs."""
+
+    def __init__(self, width, count):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(width, width) for _ in range(count))
+
+    def forward(self, x):
+        return sum(layer(x).tanh() for layer in self.layers)
+
+
 def link_bytes():
     """Return how many bytes have left this node."""
     rows = (line.partition(":") for line in Path("/proc/net/dev").read_text().splitlines())
@@ -33,8 +44,7 @@ def link_bytes():
 
 def make_step(args, stage, level):
     torch.manual_seed(0)
-    blocks = [(nn.Linear(args.width, args.width), nn.GELU()) for _ in range(args.layers)]
-    model = nn.Sequential(*(layer for block in blocks for layer in block))
+    model = Branches(args.width, args.layers)
     config = {
         "train_micro_batch_size_per_gpu": args.batch_size,
         "bf16": {"enabled": True},

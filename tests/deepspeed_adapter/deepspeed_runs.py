@@ -67,6 +67,8 @@ def config(stage, level=None, dtype="bf16", zero=None, section=None, **more):
             "stage": stage,
             "reduce_bucket_size": 30_000,
             "stage3_param_persistence_threshold": 100,
+            # Or stage 3 replaces torch's linear for good, in a process that other tests share.
+            "memory_efficient_linear": False,
             **(zero or {}),
         },
     }

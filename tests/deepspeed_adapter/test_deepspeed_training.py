@@ -180,15 +180,15 @@ def test_an_engine_without_the_flag_is_stock_to_the_bit(ranks, stage):
 
 
 def _zero_init_with_fp8_matmuls():
-    settings = config(3, "O3", section={"gemm": True, "exclude": "down"})
+    zero = {"memory_efficient_linear": True}
+    settings = config(3, "O3", zero=zero, section={"gemm": True, "exclude": "down"})
 
     def model():
         with runs.deepspeed().zero.Init(config_dict_or_path=settings):
             return runs.Model()
 
     with pytest.MonkeyPatch.context() as patch:
-        # zero.Init replaces this for good, and other tests share the process.
-        patch.setattr(nn.functional, "linear", nn.functional.linear)
+        patch.setattr(nn.functional, "linear", nn.functional.linear)  # To put it back afterwards.
         engine = build(settings, model)
         losses = train(engine, 15)
     assert losses[-1] < 0.95 * losses[0]

@@ -45,11 +45,15 @@ def _refusal(name: str) -> ValueError:
 def without_compiling(config: dict[str, Any], stage: int) -> dict[str, Any]:
     """Ask for torch's Adam in place of one whose kernel would be compiled and never run.
 
-    Not in stage 0, where the layout of a checkpoint depends on whether Adam is fused.
+    Not in stage 0, where the layout of a checkpoint depends on whether Adam is fused, and not with
+    16-bit masters, for which DeepSpeed insists on its own class.
     """
     section = config.get("optimizer") or {}
     settings = section.get("params") or {}
     if stage == 0 or not section.get("type") or not settings.keys() <= _COMMON_SETTINGS:
+        return config
+    precisions = ((config.get(name) or {}, name) for name in ("bf16", "fp16"))
+    if any(keys.get(f"{name}_master_weights_and_grads") for keys, name in precisions):
         return config
     settings = {"weight_decay": 0.0, **settings, "torch_adam": True}
     return {

@@ -110,7 +110,8 @@ class _Gatherer:
         by_group = defaultdict(list)
         for parameter in sorted(reasons, key=lambda parameter: parameter.ds_id):
             by_group[parameter.ds_process_group].append(parameter)
-        works, results = [], []
+        works = []
+        results: list[tuple[Any, Tensor]] = []
         for group, parameters in by_group.items():
             fulls = [
                 torch.empty(p.ds_shape, dtype=p.ds_tensor.dtype, device=self._device)
