@@ -23,6 +23,16 @@ from msamp._cli.timing import OURS, Race, measure
 CPU = torch.device("cpu")
 
 
+def with_float32_matmuls(model: GPT) -> GPT:
+    """Most CPUs emulate bfloat16 matmuls, so slowly that they would bound the step."""
+    msamp.fsdp.FsdpReplacer.replace(model, gemm=False, include_head=True)
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear):
+            layer.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
+            layer.register_forward_hook(lambda layer, _, output: output.to(layer.weight.dtype))
+    return model
+
+
 def sharded(model: GPT, generation: int, contender: str) -> nn.Module:
     dtype = None if contender == "fp32" else torch.bfloat16
     if generation == 1:
@@ -56,7 +66,7 @@ def race(generation: int, options: argparse.Namespace) -> dict:
     steps = {}
     for contender in ("fp32", "bf16", OURS):
         torch.manual_seed(0)
-        model = GPT(options.width, options.depth, options.tokens)
+        model = with_float32_matmuls(GPT(options.width, options.depth, options.tokens))
         numel = sum(p.numel() for p in model.parameters())
         root = numel - sum(p.numel() for p in model.blocks.parameters())
         steps[contender] = stepper(sharded(model, generation, contender), windows)
@@ -87,10 +97,10 @@ def report(result: dict) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--width", type=int, default=256)
+    parser.add_argument("--width", type=int, default=512)
     parser.add_argument("--depth", type=int, default=4)
     parser.add_argument("--tokens", type=int, default=2, help="a rank; few keep compute small")
-    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     dist.init_process_group("gloo")

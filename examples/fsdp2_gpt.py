@@ -1,0 +1,21 @@
+"""Trains a small language model under `fully_shard`, with FP8 communication and low-bit Adam.
+
+torchrun --nproc-per-node 2 examples/fsdp2_gpt.py
+"""
+
+import torch.distributed as dist
+from fsdp_model import LanguageModel, start, train
+from torch.distributed.fsdp import fully_shard
+
+import msamp
+
+device = start()
+mesh = dist.init_device_mesh(device.type, (dist.get_world_size(),))
+
+model = msamp.fsdp.FsdpReplacer.replace(LanguageModel())  # So gathered weights stay FP8.
+for module in (*model.blocks, model):
+    fully_shard(module, mesh=mesh)
+msamp.fsdp.enable_fp8(model)
+train(model, msamp.optim.LBAdamW(model.parameters(), lr=3e-3), device)
+
+dist.destroy_process_group()
