@@ -26,11 +26,12 @@ def _imported():
 
 
 def deepspeed():
-    """Return deepspeed, without the process groups that it remembers from an earlier pool."""
+    """Return deepspeed, without what it remembers from an earlier layout of the pool."""
     module = _imported()
     groups = module.utils.groups
     if vars(groups).get("_pool") is not dist.group.WORLD:
         groups._pool, groups._WORLD_GROUP = dist.group.WORLD, None
+        module.zero.Init.param_id = 0  # Old and new ranks must number parameters alike.
     groups.mpu = None
     module.init_distributed("gloo")
     return module
