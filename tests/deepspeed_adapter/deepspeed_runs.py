@@ -31,7 +31,6 @@ def deepspeed():
     groups = module.utils.groups
     if vars(groups).get("_pool") is not dist.group.WORLD:
         groups._pool, groups._WORLD_GROUP = dist.group.WORLD, None
-        module.zero.Init.param_id = 0  # Old and new ranks must number parameters alike.
     groups.mpu = None
     module.init_distributed("gloo")
     return module

@@ -252,9 +252,10 @@ def test_the_configs_adam_keeps_deepspeeds_defaults(ranks):
     ranks(2).run(_default_adam)
 
 
-@pytest.mark.parametrize("stage", [2, 3])
-def test_three_ranks_track_the_stock_engine(ranks, stage):
-    ranks(3).run(_against_stock, stage, "O3")
+def test_three_ranks_track_the_stock_engine(ranks):
+    ranks.close()  # Stage 3 numbers modules per process, so old and new ranks would disagree.
+    for stage in (2, 3):
+        ranks(3).run(_against_stock, stage, "O3")
 
 
 def _pipeline(stage, level, dtype):
