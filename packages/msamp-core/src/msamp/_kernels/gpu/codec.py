@@ -68,7 +68,7 @@ def _from(source: Coded, weight: float) -> dict[str, Any]:
     arguments = {"row_codes": codes, "row_scales": scales, "weight": weight}
     if codes.dim() == 2:
         arguments |= {
-            "rows": len(codes),
+            "ROWS": len(codes),
             "codes_stride": codes.stride(0),
             "scales_stride": scales.stride(0),
         }
@@ -86,7 +86,7 @@ def _to(target: Coded, seed: int | None) -> dict[str, Any]:
 _UNUSED = dict.fromkeys(
     ["values", "minus", "row_codes", "row_scales", "codes", "scales", "out", "seed"]
 ) | {
-    "rows": 1,
+    "ROWS": 1,
     "codes_stride": 0,
     "scales_stride": 0,
     "weight": 1.0,
@@ -121,7 +121,7 @@ def _transcode(
     minus: tl.tensor,
     row_codes: tl.tensor,
     row_scales: tl.tensor,
-    rows: tl.tensor,
+    ROWS: tl.constexpr,
     codes_stride: tl.tensor,
     scales_stride: tl.tensor,
     weight: tl.tensor,
@@ -159,7 +159,7 @@ def _transcode(
                 real = _sum_rows(
                     row_codes + at,
                     row_scales + scale_at,
-                    rows,
+                    ROWS,
                     codes_stride,
                     scales_stride,
                     weight,
@@ -187,7 +187,7 @@ def _transcode(
 def _sum_rows(
     codes: tl.tensor,
     scales: tl.tensor,
-    rows: tl.tensor,
+    ROWS: tl.constexpr,
     codes_stride: tl.tensor,
     scales_stride: tl.tensor,
     weight: tl.tensor,
@@ -196,11 +196,10 @@ def _sum_rows(
     MANTISSA_BITS: tl.constexpr,
 ) -> tl.tensor:
     total = widen(load(codes, mask), MANTISSA_BITS) * (load(scales, scale_mask) * weight)
-    row = tl.full((), 1, tl.int64)
-    while row < rows:
+    for index in range(1, ROWS):
+        row = tl.full((), index, tl.int64)
         scale = load(scales + row * scales_stride, scale_mask) * weight
         total += widen(load(codes + row * codes_stride, mask), MANTISSA_BITS) * scale
-        row += 1
     return total
 
 
