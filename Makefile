@@ -3,13 +3,24 @@ VENV ?= .venv
 PIP = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt
 CORE = packages/msamp-core
 
-.PHONY: demo test soak gpu-check
+.PHONY: demo test matrix soak dist check-install gpu-check
 
 demo: $(VENV)/.core
 	$(VENV)/bin/msamp demo
 
 test: $(VENV)/.tox
 	$(VENV)/bin/tox run $(if $(ENVS),-e $(ENVS))
+
+matrix: $(VENV)/.tox
+	$(VENV)/bin/tox run -m matrix
+
+# Each wheel is built from its sdist, which shows that the sdist is whole.
+dist: $(VENV)/.tox
+	rm -rf dist
+	for package in packages/*; do $(VENV)/bin/python -m build --outdir dist $$package || exit; done
+
+check-install: dist
+	PYTHON=$(PYTHON) tests/check-install
 
 soak: $(VENV)/.tox
 	$(VENV)/bin/tox run -e core -- tests/core -m soak -rP --timeout 1800
@@ -25,7 +36,7 @@ $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.tox: | $(VENV)/bin/python
-	$(PIP) 'tox>=4.30'
+	$(PIP) 'tox>=4.30' build
 	touch $@
 
 $(VENV)/.core: constraints.txt $(wildcard csrc/*) $(CORE)/CMakeLists.txt $(CORE)/pyproject.toml | $(VENV)/bin/python
