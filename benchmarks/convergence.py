@@ -77,7 +77,9 @@ METHODS = {
 FIRST_SEED_ONLY = {"O2, FP8 matmuls"}  # They are slow on a CPU.
 
 
-def train(method: str, seed: int, steps: int, corpus: gpt.Corpus, device: torch.device) -> list[float]:
+def train(
+    method: str, seed: int, steps: int, corpus: gpt.Corpus, device: torch.device
+) -> list[float]:
     """Return the held-out loss at `POINTS` evenly spaced steps."""
     torch.manual_seed(seed)
     msamp.reset_stats()

@@ -11,7 +11,9 @@ from pathlib import Path
 
 def _parameters(function):
     signature = inspect.signature(function)
-    bare = [p.replace(annotation=p.empty, default=_default(p)) for p in signature.parameters.values()]
+    bare = [
+        p.replace(annotation=p.empty, default=_default(p)) for p in signature.parameters.values()
+    ]
     return str(inspect.Signature(bare))
 
 

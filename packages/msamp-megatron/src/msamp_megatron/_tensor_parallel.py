@@ -86,8 +86,9 @@ class _ExactLogits:
         input_: Tensor,
         weight: Tensor | None = None,
         runtime_gather_output: bool | None = None,
+        **options: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        logits, bias = self._forward(input_, weight=weight, runtime_gather_output=False)
+        logits, bias = self._forward(input_, weight=weight, runtime_gather_output=False, **options)
         if self._layer.gather_output if runtime_gather_output is None else runtime_gather_output:
             logits = mappings.gather_from_tensor_model_parallel_region(
                 logits, self._group, recipe=None

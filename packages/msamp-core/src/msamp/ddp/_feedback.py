@@ -1,5 +1,7 @@
 """Error feedback: what rounding took from one step's gradient is added to the next one's."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -67,7 +69,7 @@ class _FeedbackPart(Part):
         self._part.pack(span, payload)
         self._record(span, self.source[span], payload, 1)
 
-    def pack_reduced(self, span: slice, rows: Tensor, op: str, payload: Tensor) -> None:
+    def pack_reduced(self, span: slice, rows: Sequence[Tensor], op: str, payload: Tensor) -> None:
         self._part.pack_reduced(span, rows, op, payload)
         self._record(span, reduce_rows(rows, op), payload, len(rows))
 

@@ -35,11 +35,11 @@ class Place:
     topology: Topology
     round_bytes: int
 
-    def budget(self, stages: int, buffers: int) -> int:
+    def budget(self, stages: int, buffers: float) -> int:
         """Return the size of a message, if a round holds `buffers` of them for each rank."""
         rounds_in_flight = stages + 1
         round_bytes = min(self.round_bytes, SCRATCH_BYTES // rounds_in_flight)
-        return max(1, round_bytes // (buffers * self.topology.size))
+        return max(1, int(round_bytes / (buffers * self.topology.size)))
 
 
 Algorithm = Callable[[Place], Iterator[Round]]
@@ -66,7 +66,7 @@ def all_reduce(
         else:
             yield Exchange({dst: board.outgoing(place.rank)}, {})
 
-    budget = place.budget(4, 11) if place.topology.two_level else place.budget(2, 2)
+    budget = place.budget(4 if place.topology.two_level else 2, _summing_buffers(summing))
     wholes = [Message.of([part]) for part in parts] if fixed_owners else [Message.of(parts)]
     by_owner = zip(*(whole.shards(place.topology.size) for whole in wholes), strict=True)
     return _rounds(stages, [Message.join(shards) for shards in by_owner], budget)
@@ -81,7 +81,7 @@ def reduce_scatter(owned: Sequence[Sequence[Part]], op: str, place: Place) -> It
         rows = yield from _collect(board, op, place.rank, summing, scratch)
         shards[place.rank].reduce(rows, op)
 
-    budget = place.budget(2, 11) if summing.two_level else place.budget(1, 2)
+    budget = place.budget(2 if summing.two_level else 1, _summing_buffers(summing))
     return _rounds(stages, [Message.of(parts) for parts in owned], budget)
 
 
@@ -194,6 +194,12 @@ def _summing_topology(parts: Sequence[Part], place: Place) -> Topology:
     return Topology.flat(place.topology.size)
 
 
+def _summing_buffers(topology: Topology) -> float:
+    """Return the scratch of phase 1, in boards: one, its rows, and float32 to and from the node."""
+    share = 1 / len(topology.nodes[0])
+    return 1 + share + 2 * 4 * (1 - share)
+
+
 def _collect(
     board: _Board, op: str, rank: int, topology: Topology, scratch: Scratch
 ) -> Generator[Exchange, None, Tensor]:
@@ -233,17 +239,23 @@ def _sum_inside_node(
         )
         for relay, rail in zip(node, topology.rails, strict=True)
     }
-    rows = scratch.take(len(node) * raw[rank].nbytes).view(len(node), raw[rank].nbytes)
-    row_of = dict(zip(node, rows, strict=True))
-    sends = {p: Outgoing(raw[p], scratch.take(raw[p].nbytes)) for p in _others(node, rank)}
-    for message, buffer in (*sends.values(), (raw[rank], row_of[rank])):
+    peers = _others(node, rank)
+    sends = {peer: Outgoing(raw[peer], scratch.take(raw[peer].nbytes)) for peer in peers}
+    receives = {peer: scratch.take(raw[rank].nbytes) for peer in peers}
+    for message, buffer in sends.values():
         message.pack(buffer)
-    yield Exchange(sends, {peer: row_of[peer] for peer in sends})
-    received = iter(raw[rank].payloads(rows))
+    yield Exchange(sends, receives)
+    received = {peer: iter(raw[rank].payloads(buffer)) for peer, buffer in receives.items()}
     for owner, buffer in buffers.items():
         shard = shards[owner]
         for (part, span), payload in zip(shard.spans, shard.payloads(buffer), strict=True):
-            part.pack_reduced(span, values_in(next(received), span, part.source.dtype), op, payload)
+            rows = [
+                part.source[span]
+                if peer == rank
+                else values_in(next(received[peer]), span, part.source.dtype)
+                for peer in node
+            ]
+            part.pack_reduced(span, rows, op, payload)
 
 
 def _spread(board: _Board, rank: int, topology: Topology) -> Stages:

@@ -1,6 +1,6 @@
 """Reduction operators, applied to the rows that a rank has received."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -47,22 +47,21 @@ def row_weight(op: str, rows: int) -> float:
     return 1 / rows if op == "AVG" else 1.0
 
 
-def reduce_rows(rows: Tensor, op: str) -> Tensor:
-    """Reduce over the first dimension, in order. Real numbers are summed in float32 or wider."""
-    dtype = (
-        torch.promote_types(rows.dtype, torch.float32) if rows.is_floating_point() else rows.dtype
-    )
+def reduce_rows(rows: Tensor | Sequence[Tensor], op: str) -> Tensor:
+    """Reduce rows in order, into a new tensor. Real numbers are summed in float32 or wider."""
     first, *others = rows
-    total: Tensor = first.to(dtype, copy=True)
-    if op != "AVG":
+    if first.is_floating_point():
+        first = first.to(torch.promote_types(first.dtype, torch.float32))
+    if op == "AVG":
+        shrink, divisor = average_factors(len(rows))
+        total: Tensor = first * shrink
         for row in others:
-            _COMBINE[op](total, row, out=total)
-        return total
-    shrink, divisor = average_factors(len(rows))
-    total *= shrink
-    for row in others:
-        total.add_(row, alpha=shrink)
-    return total if divisor == 1 else total.div_(divisor)
+            total.add_(row, alpha=shrink)
+        return total if divisor == 1 else total.div_(divisor)
+    total = _COMBINE[op](first, others[0]) if others else first.clone()
+    for row in others[1:]:
+        _COMBINE[op](total, row, out=total)
+    return total
 
 
 def average_factors(count: int) -> tuple[float, float]:
