@@ -18,7 +18,7 @@ def _parameters(function):
 
 
 def _default(parameter):
-    """Most reprs change with torch's or Python's version, so only plain defaults are spelled out."""
+    """Most reprs change with torch's or Python's version, so only plain defaults are shown."""
     plain = isinstance(parameter.default, bool | int | float | str | tuple | None)
     return parameter.default if plain or parameter.default is parameter.empty else ...
 
