@@ -29,7 +29,8 @@ def _describe(path, value):
         return
     yield path + (_parameters(value.__init__) if "__init__" in vars(value) else "")
     for name in vars(value):
-        if not name.startswith("_"):
+        # Inherited names are the base's promise. torch also patches `step` into subclasses.
+        if not name.startswith("_") and not any(hasattr(base, name) for base in value.__bases__):
             yield from _describe(f"{path}.{name}", getattr(value, name))
 
 

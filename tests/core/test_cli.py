@@ -108,7 +108,7 @@ def test_bench_alone_prints_a_table_of_the_kernels(capsys):
 
 
 def test_doctor_finds_ms_amps_own_package(tmp_path, monkeypatch, capsys):
-    assert main(["doctor"]) == 0
+    assert main(["--local_rank=0", "doctor"]) == 0  # As deepspeed's launcher calls it.
     assert "native" in capsys.readouterr().out
     for name, text in {
         "msamp/__init__.py": "",

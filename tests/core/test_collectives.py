@@ -233,6 +233,22 @@ def test_what_cannot_go_as_fp8_goes_exact_and_says_why(run):
     }
 
 
+def _cancelling():
+    for dtype, values, expected in [
+        (torch.float16, [40000, 40000, -40000, -39008], 992),
+        (torch.bfloat16, [256, 1, -256, 0], 1),
+    ]:
+        x = torch.full((4,), values[dist.get_rank()], dtype=dtype)
+        md.reduce_scatter_tensor(share := x.new_empty(1), x)
+        md.all_reduce(x)
+        assert [*x.tolist(), share.item()] == [expected] * 5
+
+
+@pytest.mark.parametrize("name", ["4", "2x2"])
+def test_exact_16_bit_sums_are_made_in_float32(ranks, name):
+    ranks(nodes=LAYOUTS[name]).run(_cancelling)
+
+
 def _views():
     rank, size = dist.get_rank(), dist.get_world_size()
     x = normal(size * 2100, seed=rank)

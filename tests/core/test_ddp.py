@@ -117,6 +117,33 @@ def test_error_feedback_cancels_both_roundings_across_the_bucket_rebuild(ranks, 
     assert run(_mean_error, True, recipe)[0] < run(_mean_error, False, recipe)[0] / 10
 
 
+def _first_bucket_skipped():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.used, self.unused = (
+                nn.Parameter(torch.ones(1 << 19)),
+                nn.Parameter(torch.ones(1 << 19)),
+            )
+
+        def forward(self, x):
+            return (self.used * x).sum()
+
+    options = {"find_unused_parameters": True, "skip_all_reduce_unused_params": True}
+    model = DistributedDataParallel(Model(), bucket_cap_mb=1, **options)
+    model.register_comm_hook(FP8HookState(error_feedback=True), fp8_compress_hook)
+    x, gradients = normal(1 << 19), []
+    for _ in range(8):
+        model.zero_grad()
+        model(x).backward()
+        gradients.append(model.module.used.grad.clone())
+    assert error(torch.stack(gradients).mean(dim=0), x) < error(gradients[0], x) / 4
+
+
+def test_error_feedback_works_when_ddp_skips_its_first_bucket(ranks):
+    ranks(2).run(_first_bucket_skipped)
+
+
 def _skipped_step():
     steady, skipping = (wrapped(FP8HookState(error_feedback=True)) for _ in range(2))
     for step in range(4):
@@ -168,6 +195,10 @@ def _wrong_state():
         FP8HookState().load_state_dict(state.state_dict())
     with pytest.raises(ValueError, match="format 1, but got 2"):
         state.load_state_dict(state.state_dict() | {"version": 2})
+    pickles = [None, None]
+    dist.all_gather_object(pickles, state)
+    with pytest.raises(ValueError, match="belong to one rank"):
+        gradient(wrapped(pickles[1 - dist.get_rank()]))
     other = DistributedDataParallel(nn.Linear(50, 50))
     other.register_comm_hook(pickle.loads(pickle.dumps(state)), fp8_compress_hook)
     with pytest.raises(ValueError, match="another model"):

@@ -95,8 +95,14 @@ def _against_the_cpu(backend):
     torch.cuda.synchronize()
     assert_all_same(results, [expected[5], expected[0]])
     if backend == "nccl":
-        with host_never_waits():
-            hot_paths(on_device, group)
+        with mock.patch.object(_call, "round_in_a_group_of_one", True):
+            with host_never_waits():
+                hot_paths(on_device, group)
+            large = torch.ones(1 << 28, device=device)
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_reserved()
+            msamp.distributed.all_reduce(large, group=group)
+            assert torch.cuda.max_memory_reserved() - before <= 64 << 20
     dist.destroy_process_group(group)
 
 

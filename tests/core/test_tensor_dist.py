@@ -89,6 +89,20 @@ def test_buckets_count_bytes_and_cost_one_exchange_each(ranks):
     assert ranks(2).run(_buckets)[0] == [1, 10, 1, 3]
 
 
+def _sharing():
+    tied = torch.ones(100)
+    TensorDist.all_reduce_sum([tied.detach(), torch.ones(100), tied.detach()], bucket_size=400)
+    one = torch.ones(())
+    codes = torch.tensor([[1.0], [256.0]]).to(torch.float8_e4m3fn).view(torch.uint8)
+    scaled = [msamp.ScalingTensor(row, ScalingMeta(E4M3, scale_inv=one)) for row in codes]
+    TensorDist.all_reduce_sum(scaled)
+    return tied.unique().tolist(), [x.float().item() for x in scaled]
+
+
+def test_tensors_may_share_their_memory_or_start_from_one_scale(ranks):
+    assert ranks(2).run(_sharing)[0] == ([2], [2, 512])
+
+
 def _broadcast_meta():
     def scaled(rank):
         meta = ScalingMeta(E4M3, window_size=2)

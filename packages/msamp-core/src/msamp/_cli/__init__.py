@@ -12,6 +12,7 @@ from msamp._cli.arguments import UsageError
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="msamp", description=msamp.__doc__)
     parser.add_argument("--version", action="version", version=f"msamp {msamp.__version__}")
+    parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # deepspeed's launcher adds it.
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in {"demo": demo, "bench": bench, "doctor": doctor}.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)

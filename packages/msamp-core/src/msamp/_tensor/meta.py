@@ -53,11 +53,12 @@ class ScalingMeta:
         if scale_inv is None:
             self.scale = _float32(1.0 if scale is None else scale)
         else:
-            self.scale_inv = _float32(scale_inv)
+            # It is changed in place, so one number that several metas are made from is copied.
+            self.scale_inv = _float32(scale_inv) if block_size else _float32(scale_inv).clone()
         if amax is None:
             self.amax = self.scale_inv.new_zeros(window_size)
         else:
-            self.amax = _float32(amax).reshape(-1).to(self.scale_inv.device)
+            self.amax = _float32(amax).reshape(-1).to(self.scale_inv.device, copy=True)
         if len(self.amax) != window_size:
             raise ValueError(
                 f"amax must have window_size={window_size} values, but has {len(self.amax)}"

@@ -47,6 +47,8 @@ class FP8HookState:
         # DDP regroups its buckets after the first step, and again after a resume. But it always
         # shows the parameters in the same order the first time, so that order names them.
         self._indices: dict[int, int] = {}
+        self._last_bucket: int | None = None
+        self._unpickled_from: tuple[int, int] | None = None
 
     def state_dict(self) -> dict[str, Any]:
         """Return what a resumed run needs. With error feedback, each rank has to save its own."""
@@ -60,19 +62,12 @@ class FP8HookState:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from `state_dict()`."""
-        if state.get("version") != FORMAT_VERSION:
-            raise ValueError(
-                f"FP8HookState reads format {FORMAT_VERSION}, but got {state.get('version')!r}"
-            )
+        _check_version(state)
         if state["residuals"] and not self.error_feedback:
             raise ValueError(
                 "the saved state has residuals: make the FP8HookState with error_feedback=True"
             )
-        if state["residuals"] and tuple(state["rank"]) != self._rank():
-            raise ValueError(
-                f"residuals belong to one rank: these are from (rank, ranks) = {state['rank']}, "
-                f"but this is {self._rank()}. Save a state on each rank, or resume with a new one"
-            )
+        self._check_rank(state["rank"])
         self._restore(state)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -83,8 +78,25 @@ class FP8HookState:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        _check_version(state)
         FP8HookState.__init__(self, None, Recipe(**state["recipe"]), state["error_feedback"])
         self._restore(state)
+        self._unpickled_from = state["rank"]  # Checked at the first step: it needs a group.
+
+    def _see_bucket(self, index: int) -> None:
+        """Start a step where the buckets' indices start over. DDP may skip any, the first too."""
+        if self._last_bucket is None or index <= self._last_bucket:
+            self._check_rank(self._unpickled_from)
+            self._step += 1
+            self._residuals.settle()
+        self._last_bucket = index
+
+    def _check_rank(self, saved: tuple[int, int] | None) -> None:
+        if saved is not None and tuple(saved) != self._rank():
+            raise ValueError(
+                f"residuals belong to one rank: these are from (rank, ranks) = {saved}, but this "
+                f"is {self._rank()}. Save a state on each rank, or resume with a new one"
+            )
 
     def _restore(self, state: dict[str, Any]) -> None:
         self._step = state["step"]
@@ -104,9 +116,7 @@ def fp8_compress_hook(state: FP8HookState, bucket: dist.GradBucket) -> Future[Te
         raise TypeError(
             f"fp8_compress_hook expects an FP8HookState as its state, but got {state!r}"
         )
-    if bucket.index() == 0:
-        state._step += 1
-        state._residuals.settle()
+    state._see_bucket(bucket.index())
     buffer = bucket.buffer()
     if buffer.is_sparse:
         return _average_sparse(buffer, real_group(state.process_group))
@@ -134,6 +144,11 @@ def fp8_compress_hook(state: FP8HookState, bucket: dist.GradBucket) -> Future[Te
     work = call.launch(algorithm, parts, [buffer], async_op=True)
     assert work is not None
     return work.get_future().then(lambda done: done.value()[0])
+
+
+def _check_version(state: dict[str, Any]) -> None:
+    if (version := state.get("version")) != FORMAT_VERSION:
+        raise ValueError(f"FP8HookState reads format {FORMAT_VERSION}, but got {version!r}")
 
 
 def _average_sparse(gradient: Tensor, group: ProcessGroup) -> Future[Tensor]:

@@ -18,28 +18,24 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from msamp.distributed._messages import Message
+from msamp.distributed._ops import SUMS
 from msamp.distributed._parts import ExactPart, Part, values_in
 from msamp.distributed._pipeline import Exchange, Outgoing, Round, Stages
 from msamp.distributed._scratch import Scratch
 from msamp.distributed._topology import Topology
 
-SCRATCH_BYTES = 44 << 20
-"""What the rounds in flight may hold together. The kernels' temporaries come on top."""
-
 
 @dataclass(frozen=True)
 class Place:
-    """Where a rank stands in its group, and the size of round that suits its channel."""
+    """Where a rank stands in its group, and how much scratch a round may take."""
 
     rank: int
     topology: Topology
     round_bytes: int
 
-    def budget(self, stages: int, buffers: float) -> int:
+    def budget(self, buffers: float) -> int:
         """Return the size of a message, if a round holds `buffers` of them for each rank."""
-        rounds_in_flight = stages + 1
-        round_bytes = min(self.round_bytes, SCRATCH_BYTES // rounds_in_flight)
-        return max(1, int(round_bytes / (buffers * self.topology.size)))
+        return max(1, int(self.round_bytes / (buffers * self.topology.size)))
 
 
 Algorithm = Callable[[Place], Iterator[Round]]
@@ -53,6 +49,7 @@ def all_reduce(
     With `fixed_owners`, who sums a value depends only on its place in its own part.
     """
     summing = _summing_topology(parts, place)
+    parts = _with_room_for_sums(parts, op, summing)
 
     def stages(shards: Sequence[Message], scratch: Scratch) -> Stages:
         board = _Board(shards, place.topology, scratch)
@@ -66,7 +63,7 @@ def all_reduce(
         else:
             yield Exchange({dst: board.outgoing(place.rank)}, {})
 
-    budget = place.budget(4 if place.topology.two_level else 2, _summing_buffers(summing))
+    budget = place.budget(_summing_buffers(summing))
     wholes = [Message.of([part]) for part in parts] if fixed_owners else [Message.of(parts)]
     by_owner = zip(*(whole.shards(place.topology.size) for whole in wholes), strict=True)
     return _rounds(stages, [Message.join(shards) for shards in by_owner], budget)
@@ -81,8 +78,10 @@ def reduce_scatter(owned: Sequence[Sequence[Part]], op: str, place: Place) -> It
         rows = yield from _collect(board, op, place.rank, summing, scratch)
         shards[place.rank].reduce(rows, op)
 
-    budget = place.budget(2 if summing.two_level else 1, _summing_buffers(summing))
-    return _rounds(stages, [Message.of(parts) for parts in owned], budget)
+    budget = place.budget(_summing_buffers(summing))
+    return _rounds(
+        stages, [Message.of(_with_room_for_sums(parts, op, summing)) for parts in owned], budget
+    )
 
 
 def all_gather(owned: Sequence[Sequence[Part]], place: Place) -> Iterator[Round]:
@@ -93,7 +92,7 @@ def all_gather(owned: Sequence[Sequence[Part]], place: Place) -> Iterator[Round]
         shards[place.rank].pack(board.slots[place.rank])
         yield from _spread(board, place.rank, place.topology)
 
-    return _rounds(stages, [Message.of(parts) for parts in owned], place.budget(2, 1))
+    return _rounds(stages, [Message.of(parts) for parts in owned], place.budget(1))
 
 
 def broadcast(parts: Sequence[Part], src: int, place: Place) -> Iterator[Round]:
@@ -124,7 +123,7 @@ def broadcast(parts: Sequence[Part], src: int, place: Place) -> Iterator[Round]:
             yield from _spread(board, place.rank, away)
 
     shards = [shard_of.get(rank, Message()) for rank in range(place.topology.size)]
-    return _rounds(stages, shards, place.budget(3, 1))
+    return _rounds(stages, shards, place.budget(1))
 
 
 def all_to_all(sent: Sequence[Part], received: Sequence[Part], place: Place) -> Iterator[Round]:
@@ -140,7 +139,7 @@ def all_to_all(sent: Sequence[Part], received: Sequence[Part], place: Place) -> 
         yield Exchange({p: out.outgoing(p) for p in peers}, {p: back.slots[p] for p in peers})
         back.unpack()
 
-    return _rounds(stages, [Message.of([part]) for part in (*sent, *received)], place.budget(1, 2))
+    return _rounds(stages, [Message.of([part]) for part in (*sent, *received)], place.budget(2))
 
 
 class _Board:
@@ -192,6 +191,13 @@ def _summing_topology(parts: Sequence[Part], place: Place) -> Topology:
     if all(part.sums_inside_node for part in parts):
         return place.topology
     return Topology.flat(place.topology.size)
+
+
+def _with_room_for_sums(parts: Sequence[Part], op: str, topology: Topology) -> Sequence[Part]:
+    """A node's sum travels on, and in 16 bits it could be rounded or overflow."""
+    if not topology.two_level or op not in SUMS:
+        return parts
+    return [part.widened() if isinstance(part, ExactPart) else part for part in parts]
 
 
 def _summing_buffers(topology: Topology) -> float:

@@ -21,8 +21,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from msamp.distributed import _pipeline
-from msamp.distributed._algorithms import SCRATCH_BYTES, Algorithm, Place
-from msamp.distributed._scratch import ROUND_BYTES
+from msamp.distributed._algorithms import Algorithm, Place
+from msamp.distributed._scratch import ROUND_BYTES, Pool
 from msamp.distributed._topology import Topology, node_name
 from msamp.distributed._work import Work
 
@@ -40,7 +40,8 @@ class Job:
 
 
 class Channel(abc.ABC):
-    round_bytes: int
+    round_bytes = ROUND_BYTES
+    _pool: Pool
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -75,7 +76,7 @@ class Channel(abc.ABC):
         with torch.inference_mode():
             place = Place(job.group.rank(), self.topology(job.group), self.round_bytes)
             post = functools.partial(self._post, job.group)
-            job.finish(_pipeline.run(job.algorithm(place), post, self.device))
+            job.finish(_pipeline.run(job.algorithm(place), post, self._pool))
 
 
 class ThreadChannel(Channel):
@@ -84,8 +85,8 @@ class ThreadChannel(Channel):
     The tag keeps our messages apart from the user's, whatever their own thread posts meanwhile.
     """
 
-    round_bytes = ROUND_BYTES
     _TAG = 0x4D53_4650
+    _pool = Pool(torch.device("cpu"))  # One for all groups.
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
@@ -140,10 +141,9 @@ class StreamChannel(Channel):
     blocks a worker thread on the CPU here only orders the side stream and NCCL's own.
     """
 
-    round_bytes = SCRATCH_BYTES  # Launching a round costs more than running it.
-
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
+        self._pool = Pool(device)
         # High priority, or our small kernels would queue behind the matmuls that they overlap.
         self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
 

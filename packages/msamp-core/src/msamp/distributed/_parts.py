@@ -5,6 +5,7 @@ its values into a *payload* of bytes and back, and reduces `rows`: one payload f
 """
 
 import abc
+import copy
 import functools
 from collections.abc import Sequence
 
@@ -89,6 +90,13 @@ class ExactPart(Part):
         self.dtype = dtype
         self.exact_itemsize = dtype.itemsize
         self.exact_because = because
+
+    def widened(self) -> "ExactPart":
+        """Return this part with real numbers travelling in float32 or wider."""
+        wide = copy.copy(self)
+        if self.dtype.is_floating_point:
+            wide.dtype = torch.promote_types(self.dtype, torch.float32)
+        return wide
 
     def nbytes(self, count: int) -> int:
         return aligned(count * self.dtype.itemsize)

@@ -10,12 +10,11 @@ from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 from torch.distributed import Work
 
 from msamp.distributed._messages import Message
-from msamp.distributed._scratch import Scratch
+from msamp.distributed._scratch import Pool, Scratch
 
 
 class Outgoing(NamedTuple):
@@ -51,14 +50,14 @@ class _InFlight:
     works: list[Work] = field(default_factory=list)
 
 
-def run(rounds: Iterable[Round], post: Post, device: torch.device) -> Sent:
+def run(rounds: Iterable[Round], post: Post, pool: Pool) -> Sent:
     """On each tick start a round, and then move every older one on by a stage."""
     sent = Sent()
     waiting = iter(rounds)
     flights: list[_InFlight] = []
     while (start := next(waiting, None)) or flights:
         if start:
-            scratch = Scratch(device)
+            scratch = Scratch(pool)
             flights.insert(0, _InFlight(start(scratch), scratch))
         flights = [flight for flight in flights if _advance(flight, post, sent)]
     return sent

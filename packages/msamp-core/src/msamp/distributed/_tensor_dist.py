@@ -97,13 +97,21 @@ class TensorDist:
 def _listed(tensors: Items) -> list[Item]:
     """Return the items in order, each once: tied weights must not be summed twice."""
     given = [tensors] if tensors is None or isinstance(tensors, Item) else tensors
-    items = {id(item): item for item in given if item is not None}
-    for item in items.values():
+    items: dict[object, Item] = {}
+    for item in (item for item in given if item is not None):
         if not isinstance(item, Item):
             raise TypeError(
                 f"TensorDist expects tensors or ScalingTensors, but got {type(item).__name__}"
             )
+        items.setdefault(_identity(item), item)
     return list(items.values())
+
+
+def _identity(item: Item) -> object:
+    """A state dict, for one, holds tied weights as different objects on the same memory."""
+    if isinstance(item, ScalingTensor) or item.layout != torch.strided or not item.data_ptr():
+        return id(item)
+    return item.device, item.data_ptr(), item.dtype, item.shape, item.stride()
 
 
 def _stored(item: Item) -> Tensor:
