@@ -128,14 +128,17 @@ def _peak_growth():
         )
         return int(fields["VmHWM"].split()[0]) << 10
 
+    def collectives(x):
+        md.all_reduce(x, async_op=True).wait()
+        md.broadcast(x, 0)
+        md.reduce_scatter_tensor(x[: len(x) // dist.get_world_size()], x)
+        md.all_to_all_single(x, x)
+
     x = torch.ones(1 << 28)
-    md.all_reduce(x[:4096])
+    collectives(x[:65536])  # Pages in the code, which is not scratch.
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before = peak()
-    md.all_reduce(x, async_op=True).wait()
-    md.broadcast(x, 0)
-    md.reduce_scatter_tensor(x[: len(x) // dist.get_world_size()], x)
-    md.all_to_all_single(x, x)
+    collectives(x)
     return peak() - before
 
 

@@ -348,5 +348,7 @@ def test_bad_input_fails_before_anything_is_sent(run):
 @pytest.mark.parametrize("name", [name for name in md.__all__ if hasattr(dist, name)])
 def test_signatures_are_torchs_with_a_recipe(name):
     ours, theirs = (inspect.signature(getattr(m, name)).parameters for m in (md, dist))
+    # Newer torch has a keyword for settings of the back end's own algorithms, which are not used.
+    theirs = {key: p for key, p in theirs.items() if p.kind != p.KEYWORD_ONLY}
     assert [*ours] == [*theirs, "recipe"]
     assert all(ours[key].default == theirs[key].default for key in theirs)

@@ -35,7 +35,6 @@ _METHODS: dict[Any, dict[str, str | None]] = {
         _REDUCE_STAGE3: "params_to_reduce communication_data_type",
         "_get_param_partition_group": None,
         "_gradient_averaging_world_size": None,
-        "_grad_accumulation_dtype": None,
         "get_full_hp_param": "param optim_state_key",
         "get_local_fp32_param": "param optim_state_key",
         "set_full_hp_param": "value param optim_state_key",
@@ -67,7 +66,12 @@ _ATTRIBUTES = {
         "use_multi_rank_bucket_allreduce",
     ),
     BF16_Optimizer: (*_FLAT[BF16_Optimizer], "real_dp_process_group"),
-    Stage3: ("reduce_scatter", "deepspeed_adam_offload", "grad_position"),
+    Stage3: (
+        "reduce_scatter",
+        "deepspeed_adam_offload",
+        "grad_position",
+        "gradient_accumulation_dtype",
+    ),
 }
 
 
@@ -214,7 +218,11 @@ def stage3_reduction(optimizer: Any, parameters: list[Any]) -> tuple[Any, float,
     """Return a bucket's process group, the divisor of its sum, and each result's dtype."""
     group = optimizer._get_param_partition_group(parameters[0])
     ranks = optimizer._gradient_averaging_world_size(parameters, group.size())
-    dtypes = [optimizer._grad_accumulation_dtype(parameter) for parameter in parameters]
+    # deepspeed 0.19 has one dtype for all.
+    dtype_of = getattr(
+        optimizer, "_grad_accumulation_dtype", lambda _: optimizer.gradient_accumulation_dtype
+    )
+    dtypes = [dtype_of(parameter) for parameter in parameters]
     return group, ranks / optimizer.sequence_parallel_size, dtypes
 
 
