@@ -130,7 +130,7 @@ def plot(curves: dict[str, list[list[float]]], steps: int, path: str) -> None:
     gaps.yaxis.set_major_formatter("{x:g}")
     losses.set(xlabel="step", ylabel="held-out loss, mean of the seeds")
     gaps.set(xlabel="step", ylabel="% above the exact run (grey: 0.25%)")
-    losses.legend()
+    losses.legend(loc="lower left")
     figure.savefig(path, dpi=90)
 
 
