@@ -24,7 +24,7 @@ def joined(init_method: str = "env://") -> Iterator[torch.device]:
     """Be in the launcher's group, if there is one. Yield a GPU if each rank can have its own."""
     ranks = launched_ranks()
     device = torch.device("cpu")
-    local_ranks = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE", 1)
+    local_ranks = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE", "1")
     if torch.cuda.device_count() >= int(local_ranks):
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(device)
