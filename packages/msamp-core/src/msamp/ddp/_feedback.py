@@ -1,12 +1,9 @@
 """Error feedback: what rounding took from one step's gradient is added to the next one's."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 from msamp._kernels import codec
-from msamp.distributed._ops import reduce_rows
 from msamp.distributed._parts import Fp8Part, Part
 
 
@@ -69,9 +66,9 @@ class _FeedbackPart(Part):
         self._part.pack(span, payload)
         self._record(span, self.source[span], payload, 1)
 
-    def pack_reduced(self, span: slice, rows: Sequence[Tensor], op: str, payload: Tensor) -> None:
-        self._part.pack_reduced(span, rows, op, payload)
-        self._record(span, reduce_rows(rows, op), payload, len(rows))
+    def pack_reduced(self, span: slice, total: Tensor, ranks: int, payload: Tensor) -> None:
+        self._part.pack_reduced(span, total, ranks, payload)
+        self._record(span, total, payload, ranks)
 
     def combine(self, span: slice, rows: Tensor, op: str, payload: Tensor) -> None:
         self._part.combine(span, rows, op, payload)

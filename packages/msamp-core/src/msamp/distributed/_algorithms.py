@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from msamp.distributed._messages import Message
-from msamp.distributed._ops import SUMS
+from msamp.distributed._ops import SUMS, reduce_rows
 from msamp.distributed._parts import ExactPart, Part, values_in
 from msamp.distributed._pipeline import Exchange, Outgoing, Round, Stages
 from msamp.distributed._scratch import Scratch
@@ -261,7 +261,9 @@ def _sum_inside_node(
                 else values_in(next(received[peer]), span, part.source.dtype)
                 for peer in node
             ]
-            part.pack_reduced(span, rows, op, payload)
+            if rank == node[0]:  # The first two commute, and a received row may be overwritten.
+                rows[0], rows[1] = rows[1], rows[0]
+            part.pack_reduced(span, reduce_rows(rows, op, reuse_first=True), len(node), payload)
 
 
 def _spread(board: _Board, rank: int, topology: Topology) -> Stages:

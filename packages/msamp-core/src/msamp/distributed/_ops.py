@@ -47,21 +47,25 @@ def row_weight(op: str, rows: int) -> float:
     return 1 / rows if op == "AVG" else 1.0
 
 
-def reduce_rows(rows: Tensor | Sequence[Tensor], op: str) -> Tensor:
-    """Reduce rows in order, into a new tensor. Real numbers are summed in float32 or wider."""
+def reduce_rows(rows: Tensor | Sequence[Tensor], op: str, *, reuse_first: bool = False) -> Tensor:
+    """Reduce rows in order. Real numbers are summed in float32 or wider.
+
+    With `reuse_first`, the result may overwrite the first row rather than take new memory.
+    """
     first, *others = rows
-    if first.is_floating_point():
-        first = first.to(torch.promote_types(first.dtype, torch.float32))
-    if op == "AVG":
-        shrink, divisor = average_factors(len(rows))
-        total: Tensor = first * shrink
+    wide = torch.promote_types(first.dtype, torch.float32)
+    total: Tensor = first.to(
+        wide if first.is_floating_point() else first.dtype, copy=not reuse_first
+    )
+    if op != "AVG":
         for row in others:
-            total.add_(row, alpha=shrink)
-        return total if divisor == 1 else total.div_(divisor)
-    total = _COMBINE[op](first, others[0]) if others else first.clone()
-    for row in others[1:]:
-        _COMBINE[op](total, row, out=total)
-    return total
+            _COMBINE[op](total, row, out=total)
+        return total
+    shrink, divisor = average_factors(len(rows))
+    total *= shrink
+    for row in others:
+        total.add_(row, alpha=shrink)
+    return total if divisor == 1 else total.div_(divisor)
 
 
 def average_factors(count: int) -> tuple[float, float]:

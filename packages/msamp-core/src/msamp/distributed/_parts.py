@@ -7,7 +7,6 @@ its values into a *payload* of bytes and back, and reduces `rows`: one payload f
 import abc
 import copy
 import functools
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -70,8 +69,8 @@ class Part(abc.ABC):
         self.combine(span, rows, op, payload)
         self.unpack(span, payload)
 
-    def pack_reduced(self, span: slice, rows: Sequence[Tensor], op: str, payload: Tensor) -> None:
-        """Reduce `rows` of real values, and pack the result as if it were the source."""
+    def pack_reduced(self, span: slice, total: Tensor, ranks: int, payload: Tensor) -> None:
+        """Pack the reduction of `ranks` sources as if it were this one."""
         raise NotImplementedError
 
 
@@ -108,13 +107,15 @@ class ExactPart(Part):
         self.target[span].copy_(values_in(payload, span, self.dtype))
 
     def combine(self, span: slice, rows: Tensor, op: str, payload: Tensor) -> None:
-        self.pack_reduced(span, values_in(rows, span, self.dtype).unbind(), op, payload)
+        self.pack_reduced(
+            span, reduce_rows(values_in(rows, span, self.dtype), op), len(rows), payload
+        )
 
     def reduce(self, span: slice, rows: Tensor, op: str) -> None:
         self.target[span].copy_(reduce_rows(values_in(rows, span, self.dtype), op))
 
-    def pack_reduced(self, span: slice, rows: Sequence[Tensor], op: str, payload: Tensor) -> None:
-        values_in(payload, span, self.dtype).copy_(reduce_rows(rows, op))
+    def pack_reduced(self, span: slice, total: Tensor, ranks: int, payload: Tensor) -> None:
+        values_in(payload, span, self.dtype).copy_(total)
 
 
 class Fp8Part(Part):
@@ -164,8 +165,8 @@ class Fp8Part(Part):
     def reduce(self, span: slice, rows: Tensor, op: str) -> None:
         codec.decode(self.coded(span, rows), self.target[span], weight=row_weight(op, len(rows)))
 
-    def pack_reduced(self, span: slice, rows: Sequence[Tensor], op: str, payload: Tensor) -> None:
-        self._encode(span, reduce_rows(rows, op), self.coded(span, payload))
+    def pack_reduced(self, span: slice, total: Tensor, ranks: int, payload: Tensor) -> None:
+        self._encode(span, total, self.coded(span, payload))
 
     def coded(self, span: slice, payload: Tensor) -> Coded:
         """View a payload, or rows of them, as codes and scales."""
