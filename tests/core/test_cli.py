@@ -4,10 +4,9 @@ import argparse
 import codecs
 import json
 import re
-import subprocess
-import sys
 
 import pytest
+from commands import python
 
 from msamp._cli import arguments, doctor, gpt, main, races
 
@@ -15,25 +14,7 @@ TEXT = "Naïve [bold]markup[/bold] stays text.\n" * 40
 
 
 def command(*words, ranks=None):
-    launcher = (
-        [
-            "torch.distributed.run",
-            "--standalone",
-            "--local-addr=127.0.0.1",
-            f"--nproc-per-node={ranks}",
-            "-m",
-        ]
-        if ranks
-        else []
-    )
-    done = subprocess.run(
-        [sys.executable, "-m", *launcher, "msamp", *words],
-        capture_output=True,
-        text=True,
-        timeout=250,
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    return python("-m", "msamp", *words, ranks=ranks)
 
 
 def row(table, name):

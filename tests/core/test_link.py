@@ -1,29 +1,7 @@
 """Real bytes on a real link, between network namespaces of this machine."""
 
-import json
-import shutil
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
-
-SLOW_LINK = Path(__file__).parents[2] / "benchmarks/slow-link"
-
-
-@pytest.fixture(scope="module")
-def slow_link():
-    def run(layout, script):
-        command = [SLOW_LINK, "none", layout, sys.executable, "-c", script]
-        return subprocess.run(command, capture_output=True, text=True, timeout=200)
-
-    if (
-        not shutil.which("ip")
-        or subprocess.run([SLOW_LINK, "none", "1", "true"], capture_output=True).returncode
-    ):
-        pytest.skip("slow-link needs root and iproute2")
-    return run
-
+from commands import behind_a_link
 
 COUNT = """
 import json, torch, torch.distributed as dist, msamp
@@ -43,20 +21,15 @@ dist.destroy_process_group()
 """
 
 
-def reports(done):
-    assert done.returncode == 0, done.stderr
-    return [json.loads("{" + part.partition("}")[0] + "}") for part in done.stdout.split("{")[1:]]
-
-
-def test_the_link_carries_half_of_bf16s_bytes_as_stats_says(slow_link):
-    first, second = reports(slow_link("2", COUNT))
+def test_the_link_carries_half_of_bf16s_bytes_as_stats_says():
+    first, second = behind_a_link("2", "-c", COUNT)
     for found in (first, second):
         assert found["fp8"] < 0.53 * found["bf16"]
         assert found["fp8"] == pytest.approx(found["stats"], rel=0.02)
 
 
-def test_little_over_a_byte_a_value_leaves_a_node_of_two_ranks(slow_link):
-    found = reports(slow_link("2x2", COUNT))
+def test_little_over_a_byte_a_value_leaves_a_node_of_two_ranks():
+    found = behind_a_link("2x2", "-c", COUNT)
     assert len(found) == 4
     assert max(rank["fp8"] for rank in found) <= 1.1
 
@@ -78,5 +51,5 @@ except RuntimeError as error:
 """
 
 
-def test_a_cut_link_raises_on_every_rank_by_the_groups_time_out(slow_link):
-    assert reports(slow_link("2x2", CUT)) == [{"gave up": 0}] * 4
+def test_a_cut_link_raises_on_every_rank_by_the_groups_time_out():
+    assert behind_a_link("2x2", "-c", CUT) == [{"gave up": 0}] * 4

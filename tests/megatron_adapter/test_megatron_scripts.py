@@ -1,34 +1,12 @@
 """The example and the benchmark, run as a user would."""
 
-import json
-import os
 import re
-import shutil
-import subprocess
-import sys
-from pathlib import Path
 
-import pytest
-
-ROOT = Path(__file__).parents[2]
-SLOW_LINK = ROOT / "benchmarks" / "slow-link"
-
-
-def _run(*command):
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=240)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
-
-
-def _has_links():
-    if os.geteuid() != 0 or not shutil.which("ip"):
-        return False
-    return not subprocess.run([SLOW_LINK, "none", "1", "true"], capture_output=True).returncode
+from commands import behind_a_link, python
 
 
 def test_the_example_learns_with_half_the_bytes():
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    output = _run(*torchrun, "examples/megatron_gpt.py", "--steps=10")
+    output = python("examples/megatron_gpt.py", "--steps=10", ranks=2)
     first, last = map(float, re.findall(r"loss ([\d.]+)", output))
     assert last < first - 1
     (share,) = re.findall(r"megatron_tensor_parallel: ([\d.]+)", output)
@@ -36,11 +14,8 @@ def test_the_example_learns_with_half_the_bytes():
 
 
 def test_the_link_carries_half_the_bytes_and_what_stats_says():
-    if not _has_links():
-        pytest.skip("slow-link needs root, iproute2 and network namespaces")
-    benchmark = ["benchmarks/megatron_step.py", "--link=none", "--steps=1", "--json"]
-    output = _run(SLOW_LINK, "none", "2", sys.executable, *benchmark)
-    results = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+    options = "--link=none", "--steps=1", "--json"
+    results = behind_a_link("2", "benchmarks/megatron_step.py", *options)
     assert [result["mode"] for result in results] == ["tp", "dp"]
     for result in results:
         stock, fp8 = result["stock"], result["fp8"]

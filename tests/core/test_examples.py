@@ -1,0 +1,46 @@
+"""Core's examples, started as their docstrings say."""
+
+import re
+
+import pytest
+import tiny_gpt2
+from commands import ROOT, python
+
+
+def numbers(pattern, printed):
+    return [float(number.replace(",", "")) for number in re.findall(pattern, printed)]
+
+
+def test_no_example_lacks_a_test():
+    tests = "".join(path.read_text() for path in ROOT.glob("tests/*/test_*.py"))
+    scripts = [path for path in ROOT.glob("examples/*.py") if "torchrun" in path.read_text()]
+    assert len(scripts) >= 6
+    assert [path.name for path in scripts if f'"examples/{path.name}"' not in tests] == []
+
+
+@pytest.mark.parametrize("script", ["examples/fsdp1_gpt.py", "examples/fsdp2_gpt.py"])
+def test_the_fsdp_model_learns_with_fewer_bytes(script):
+    printed = python(script, ranks=2)
+    first, _, last = numbers(r"loss ([\d.]+)", printed)
+    assert last < first / 10
+    sent, exact = numbers(r": ([\d.]+) MB", printed), numbers(r"of ([\d.]+) MB", printed)
+    assert len(sent) == 2  # Weights and gradients.
+    assert sum(sent) < 0.3 * sum(exact)
+
+
+def test_fine_tuning_at_o2_tracks_the_exact_run(tmp_path):
+    options = "--model", tiny_gpt2.save_in(tmp_path), "--steps=10", "--lr=3e-3"
+    printed = python("examples/finetune_distilgpt2.py", *options, ranks=2)
+    losses = numbers(r"(?m)^ +\d+ +[\d.]+ +([\d.]+)$", printed)
+    assert losses[9] < losses[0] - 1
+    assert numbers(r"difference in loss: ([\d.]+)%", printed)[0] < 0.25
+    sent, exact = numbers(r"(?:sent:|against) ([\d,]+)", printed)
+    assert sent < 0.55 * exact
+
+
+def test_the_parallel_mlp_reports_its_errors_and_bytes():
+    printed = python("examples/parallel_mlp.py", ranks=2)
+    shares = numbers(r"at ([\d.]+) of bf16", printed)
+    assert len(shares) == 2
+    assert max(shares) < 0.53
+    assert max(numbers(r"([\d.]+)% in FP8", printed)) < 5

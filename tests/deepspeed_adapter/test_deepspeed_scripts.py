@@ -1,0 +1,20 @@
+"""The example and the convergence benchmark, run as a user would."""
+
+import re
+
+import tiny_gpt2
+from checks import error
+from commands import python
+from safetensors.torch import load_file
+
+
+def test_the_trainer_example_learns_with_only_the_flag(tmp_path):
+    start, tuned = tiny_gpt2.save_in(tmp_path / "start"), tmp_path / "tuned"
+    options = "--model", start, "--steps=4", "--output", tuned
+    printed = python("examples/deepspeed_trainer.py", *options, ranks=2, with_logs=True)
+    assert "msamp O3, ZeRO stage 2: gradients as FP8; low-bit Adam state; weights as" in printed
+    first, *_, last = map(float, re.findall(r"'loss': '?([\d.]+)", printed))
+    assert last < first
+    before, after = (load_file(folder / "model.safetensors") for folder in (start, tuned))
+    name = "transformer.h.0.mlp.c_fc.weight"
+    assert 0 < error(after[name], before[name].to(after[name].dtype)) < 0.05
