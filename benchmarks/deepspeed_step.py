@@ -3,25 +3,23 @@
     benchmarks/slow-link 1gbit 2 python benchmarks/deepspeed_step.py
 
 Two engines take steps in turn. The model is a few wide linear layers and the batch is one row,
-so that communication bounds the step. Stage 0 runs at O1, and the others at O3.
+so that communication bounds the step. Stage 0 runs at O1, and the others at O3. The bytes are those
+that leave one node.
 """
 
 import argparse
 import json
 import logging
 import os
-import statistics
-import time
 import warnings
-from pathlib import Path
 
 import deepspeed
 import torch
 import torch.distributed as dist
 from torch import nn
 
-import msamp
 import msamp_deepspeed
+from msamp._cli.timing import OURS, Race, counted_bytes, measure
 
 
 class Branches(nn.Module):
@@ -33,13 +31,6 @@ class Branches(nn.Module):
 
     def forward(self, x):
         return sum(layer(x).tanh() for layer in self.layers)
-
-
-def link_bytes():
-    """Return how many bytes have left this node."""
-    rows = (line.partition(":") for line in Path("/proc/net/dev").read_text().splitlines())
-    counts = {name.strip(): numbers.split() for name, _, numbers in rows}
-    return int(counts[os.environ["LINK_DEV"]][8])
 
 
 def make_step(args, stage, level):
@@ -59,45 +50,27 @@ def make_step(args, stage, level):
     def step():
         engine.backward((engine(batch) - batch).float().square().mean())
         engine.step()
-        deepspeed.get_accelerator().synchronize()
 
     return step
 
 
-def measure(step):
-    """Return one step's seconds, and the bytes that all ranks sent: on the link, and by stats()."""
-    msamp.reset_stats()
-    before = link_bytes()
-    dist.barrier()
-    start = time.perf_counter()
-    step()
-    dist.barrier()
-    seconds = time.perf_counter() - start
-    on_link = link_bytes() - before if os.environ["LOCAL_RANK"] == "0" else 0
-    counted = sum(kind["bytes_sent"] for kind in msamp.stats().values())
-    everyone = [None] * dist.get_world_size()
-    dist.all_gather_object(everyone, (on_link, counted))
-    return seconds, *map(sum, zip(*everyone, strict=True))
-
-
 def compare(args, stage):
     level = "O3" if stage else "O1"
-    steps = make_step(args, stage, None), make_step(args, stage, level)
-    rounds = [[measure(step) for step in steps] for _ in range(args.warm_up + args.steps)]
-    stock, fp8 = (
-        [statistics.median(column) for column in zip(*samples, strict=True)]
-        for samples in zip(*rounds[args.warm_up :], strict=True)
-    )
+    steps = {"stock": make_step(args, stage, None), OURS: make_step(args, stage, level)}
+    device = torch.device(deepspeed.get_accelerator().current_device_name())
+    race = Race(f"stage {stage}", args.layers * args.width**2, steps)
+    result = measure(race, device, args.steps, args.warm_up)
+    seconds, sent = result["seconds"], result["link_bytes"]
     return {
         "stage": stage,
         "level": level,
-        "stock_seconds": round(stock[0], 4),
-        "fp8_seconds": round(fp8[0], 4),
-        "speed_up": round(stock[0] / fp8[0], 2),
-        "stock_bytes": int(stock[1]),
-        "fp8_bytes": int(fp8[1]),
-        "fp8_bytes_by_stats": int(fp8[2]),
-        "share_of_bytes": round(fp8[1] / stock[1], 3),
+        "stock_seconds": round(seconds["stock"], 4),
+        "fp8_seconds": round(seconds[OURS], 4),
+        "speed_up": round(result["speedup"]["stock"], 2),
+        "stock_bytes": int(sent["stock"]),
+        "fp8_bytes": int(sent[OURS]),
+        "fp8_bytes_by_stats": counted_bytes(steps[OURS], device)[0],
+        "share_of_bytes": round(sent[OURS] / sent["stock"], 3),
     }
 
 

@@ -18,7 +18,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 import msamp
 from msamp._cli.gpt import GPT, VOCABULARY, Block
-from msamp._cli.timing import OURS, Race, measure
+from msamp._cli.timing import OURS, Race, counted_bytes, measure
 
 CPU = torch.device("cpu")
 
@@ -71,13 +71,10 @@ def race(generation: int, options: argparse.Namespace) -> dict:
         root = numel - sum(p.numel() for p in model.blocks.parameters())
         steps[contender] = stepper(sharded(model, generation, contender), windows)
     result = measure(Race(f"FSDP{generation}", numel, steps), CPU, options.repeats)
-    msamp.reset_stats()
-    steps[OURS]()
-    counted = torch.tensor(sum(kind["bytes_sent"] for kind in msamp.stats().values()))
-    dist.all_reduce(counted, dist.ReduceOp.MAX)
+    counted, _ = counted_bytes(steps[OURS], CPU)
     # Two gathers and one reduce-scatter, but the root is gathered once.
     ideal = 2 * (3 * numel - root) * (1 - 1 / dist.get_world_size())
-    return result | {"stats_bytes": int(counted), "ideal_bf16_bytes": ideal}
+    return result | {"stats_bytes": counted, "ideal_bf16_bytes": ideal}
 
 
 def report(result: dict) -> None:

@@ -9,15 +9,12 @@ data parallel with the distributed optimizer in "dp".
 import argparse
 import json
 import os
-import statistics
-import time
 import warnings
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
-import msamp
+from msamp._cli.timing import OURS, Race, counted_bytes, measure
 
 with warnings.catch_warnings(action="ignore"):  # It names each accelerator library that is missing.
     from megatron.core import parallel_state
@@ -34,15 +31,7 @@ with warnings.catch_warnings(action="ignore"):  # It names each accelerator libr
     import msamp_megatron
 
 VOCABULARY = 512
-
-
-def link_bytes():
-    """Return how many bytes have left this node."""
-    for line in Path("/proc/net/dev").read_text().splitlines():
-        name, _, counts = line.partition(":")
-        if name.strip() == os.environ["LINK_DEV"]:
-            return int(counts.split()[8])
-    raise RuntimeError(f"no interface {os.environ['LINK_DEV']} in /proc/net/dev")
+CPU = torch.device("cpu")
 
 
 def make_step(args, batch, fp8):
@@ -83,31 +72,16 @@ def make_step(args, batch, fp8):
     return step
 
 
-def measure(step):
-    dist.barrier()
-    msamp.reset_stats()
-    sent, start = link_bytes(), time.perf_counter()
-    step()
-    dist.barrier()
-    return {
-        "seconds": time.perf_counter() - start,
-        "link_bytes": link_bytes() - sent,
-        "stats_bytes": sum(each["bytes_sent"] for each in msamp.stats().values()),
-        "least_exact_bytes": sum(each["bytes_if_exact"] for each in msamp.stats().values()),
-    }
-
-
 def compare(args, mode):
     parallel_state.initialize_model_parallel(dist.get_world_size() if mode == "tp" else 1)
     batch = args.batch or (16 if mode == "tp" else 1)
-    steps = {"stock": make_step(args, batch, fp8=False), "fp8": make_step(args, batch, fp8=True)}
-    rounds = [{name: measure(step) for name, step in steps.items()} for _ in range(1 + args.steps)]
+    steps = {"stock": make_step(args, batch, fp8=False), OURS: make_step(args, batch, fp8=True)}
+    timed = measure(Race(mode, batch * args.sequence, steps), CPU, args.steps, warm_ups=1)
+    counted, least_exact = counted_bytes(steps[OURS], CPU)
     parallel_state.destroy_model_parallel()
-    result = {"mode": mode, "batch": batch}
-    for name in steps:
-        timed = [each[name] for each in rounds[1:]]
-        result[name] = {key: statistics.median(each[key] for each in timed) for key in timed[0]}
-    return result
+    stock, fp8 = ({key: timed[key][name] for key in ("seconds", "link_bytes")} for name in steps)
+    fp8 |= {"stats_bytes": counted, "least_exact_bytes": least_exact}
+    return {"mode": mode, "batch": batch, "stock": stock, "fp8": fp8}
 
 
 def describe(args, result):

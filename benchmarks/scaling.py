@@ -27,9 +27,8 @@ def main() -> None:
         before = resident("VmRSS")
         for mebi in (16, 48, 160):
             call = partial(msamp.distributed.all_reduce, values[: mebi << 20], dist.ReduceOp.AVG)
-            seconds = measure(Race("all_reduce", mebi << 20, {OURS: call}), device, 3)["seconds"][
-                OURS
-            ]
+            race = Race("all_reduce", mebi << 20, {OURS: call})
+            seconds = measure(race, device, 3)["seconds"][OURS]
             if launch.is_first_rank():
                 extra = (resident("VmHWM") - before) / 2**20
                 print(

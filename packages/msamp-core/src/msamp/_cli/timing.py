@@ -10,6 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from msamp._stats import reset_stats, stats
+
 OURS = "msamp"
 
 
@@ -27,12 +29,12 @@ class Race:
     """Whether every rank takes part."""
 
 
-def measure(race: Race, device: torch.device, repeats: int) -> dict[str, Any]:
+def measure(race: Race, device: torch.device, repeats: int, warm_ups: int = 2) -> dict[str, Any]:
     """Return the median time of each contender on the slowest rank, and our speed-up over each.
 
-    They take turns, so that whatever else the machine does slows them alike.
+    They take turns, so that whatever else the machine does slows them alike. The default
+    warm-ups cover DDP, which regroups its buckets in its second step.
     """
-    warm_ups = 2  # DDP regroups its buckets in its second step.
     samples = torch.zeros(len(race.contenders), warm_ups + repeats, 2, dtype=torch.float64)
     for repeat in range(warm_ups + repeats):
         for index, contender in enumerate(race.contenders.values()):
@@ -53,6 +55,17 @@ def measure(race: Race, device: torch.device, repeats: int) -> dict[str, Any]:
         **({"link_bytes": sent} if any(sent.values()) else {}),
         **race.facts,
     }
+
+
+def counted_bytes(step: Callable[[], object], device: torch.device) -> tuple[int, int]:
+    """Run `step` once. Return the bytes that `stats()` counts on the busiest rank, and if exact."""
+    reset_stats()
+    step()
+    kinds = stats().values()
+    totals = [sum(kind[key] for kind in kinds) for key in ("bytes_sent", "bytes_if_exact")]
+    most = torch.tensor(totals, device=device)
+    dist.all_reduce(most, dist.ReduceOp.MAX)
+    return int(most[0]), int(most[1])
 
 
 def link_bytes() -> int:
