@@ -33,3 +33,8 @@ class Coded(NamedTuple):
         """How many values share a scale, as a positive number no larger than need be."""
         length = max(self.codes.shape[-1], 1)
         return min(self.block_size or length, length)
+
+
+def for_each_value(per_block: Tensor, block_size: int, numel: int) -> Tensor:
+    """Repeat each block's number for each of its values. The last block may be short."""
+    return per_block[:, None].expand(-1, block_size).reshape(-1)[:numel]

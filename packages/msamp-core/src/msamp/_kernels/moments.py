@@ -19,6 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from msamp._formats import FORMATS, block_count
+from msamp._kernels.coded import for_each_value
 
 BLOCK_SIZE = 128
 FIRST_DTYPES = (torch.uint8, torch.float16, torch.float32)
@@ -72,7 +73,7 @@ def read_first(moment: Moment, factor: float = 1.0) -> Tensor:
     if scales is None:
         return codes * factor
     stored = codes.view(_REAL_DTYPES[codes.dtype]).float()
-    return stored * _for_each_value(scales * factor, len(codes))
+    return stored * for_each_value(scales * factor, BLOCK_SIZE, len(codes))
 
 
 def read_second(moment: Moment, factor: float = 1.0) -> Tensor:
@@ -81,7 +82,7 @@ def read_second(moment: Moment, factor: float = 1.0) -> Tensor:
     if scales is None:
         return codes * factor
     root = codes.float()
-    return root * root * _for_each_value(scales * scales * factor, len(codes))
+    return root * root * for_each_value(scales * scales * factor, BLOCK_SIZE, len(codes))
 
 
 def write_first(moment: Moment, real: Tensor, random: Tensor | None = None) -> None:
@@ -134,8 +135,4 @@ def _rescale(real: Tensor, scales: Tensor, dtype: torch.dtype, floor: float) -> 
     top_mantissa, top_exponent = math.frexp(top)
     exponent = exponent - top_exponent + (mantissa > top_mantissa)
     scales.copy_(((exponent + 127) << 23).view(torch.float32).where(amax.isfinite(), torch.nan))
-    return (real / _for_each_value(scales, numel)).nan_to_num(0.0)
-
-
-def _for_each_value(scales: Tensor, numel: int) -> Tensor:
-    return scales.repeat_interleave(BLOCK_SIZE)[:numel]
+    return (real / for_each_value(scales, BLOCK_SIZE, numel)).nan_to_num(0.0)

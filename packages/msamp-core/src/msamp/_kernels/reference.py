@@ -9,7 +9,7 @@ from torch import Tensor
 
 from msamp._formats import Format, block_count
 from msamp._kernels import moments
-from msamp._kernels.coded import DECODED_CEILING, NAN_CODE, SCALE_FLOOR, Coded
+from msamp._kernels.coded import DECODED_CEILING, NAN_CODE, SCALE_FLOOR, Coded, for_each_value
 from msamp._kernels.moments import Factors, Moment
 from msamp._kernels.seeds import MASK
 
@@ -36,7 +36,7 @@ def encode(
     if not keep_scales:
         blocks = F.pad(real, (0, -len(real) % target.span)).view(-1, target.span)
         target.scales.copy_(scale_for(blocks.abs().amax(dim=1), target.format))
-    scaled = real * _for_each_value(target.scales.reciprocal(), target)
+    scaled = real * for_each_value(target.scales.reciprocal(), target.span, len(real))
     magnitude = scaled.abs().nan_to_num(0.0).clamp(max=target.format.max)
     if seed is not None:
         magnitude = _round_stochastically(magnitude, target.format, seed)
@@ -81,15 +81,11 @@ def _sum_rows(source: Coded, weight: float) -> Tensor:
     # The weight goes on the scales, ahead of the sum, so that an average that fits never overflows.
     codes, scales = torch.atleast_2d(source.codes, source.scales * weight)
     rows = (
-        row.view(source.format.dtype).float() * _for_each_value(row_scales, source)
+        row.view(source.format.dtype).float() * for_each_value(row_scales, source.span, len(row))
         for row, row_scales in zip(codes, scales, strict=True)
     )
     total: Tensor = sum(rows, start=next(rows))
     return total
-
-
-def _for_each_value(per_block: Tensor, coded: Coded) -> Tensor:
-    return per_block[:, None].expand(-1, coded.span).reshape(-1)[: coded.codes.shape[-1]]
 
 
 def _round_stochastically(magnitude: Tensor, format: Format, seed: int) -> Tensor:

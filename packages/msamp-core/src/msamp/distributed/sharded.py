@@ -9,16 +9,14 @@ comes from torch's CPU generator, and on a tensor's place in its list.
 """
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp, Work
 
 from msamp._formats import FLOAT_DTYPES, Recipe
-from msamp._kernels import seeds as _seeds
-from msamp.distributed import _algorithms
 from msamp.distributed._call import Call
+from msamp.distributed._pieces import Pieces
 
 __all__ = ["all_gather", "all_reduce", "reduce_scatter"]
 
@@ -37,14 +35,10 @@ def all_reduce(
     call = Call("sharded.all_reduce", group, recipe, kind)
     flats = [call.writes(tensor, "tensors") for tensor in tensors]
     name = call.reduce_with(op, {flat.dtype for flat in flats})
-    _describe(call, [flats])
-    seed = _base_seed(call, seed)
-    parts = [
-        call.part(flat, flat, call.why_exact(flat.dtype, len(flat)), _seeds.derive(seed, index))
-        for index, flat in enumerate(flats)
-    ]
-    algorithm = partial(_algorithms.all_reduce, parts, name, None)
-    return call.launch(algorithm, parts, list(tensors), async_op)
+    pieces = Pieces(call, seed)
+    for flat in flats:
+        pieces.add(0, flat, flat, call.why_exact(flat.dtype, len(flat)))
+    return pieces.all_reduce(name, list(tensors), async_op)
 
 
 def reduce_scatter(
@@ -68,23 +62,11 @@ def reduce_scatter(
     targets = [call.writes(tensor, "outputs") for tensor in outputs]
     _check_own(call, sources, "inputs", targets, "outputs")
     name = call.reduce_with(op, {flat.dtype for flats in sources for flat in flats})
-    seed = _base_seed(call, seed)
-    owned = [
-        [
-            call.part(
-                source,
-                targets[index] if rank == call.rank else source,
-                call.why_exact(source.dtype, len(source) * call.size),
-                _seeds.derive(seed, rank, index),
-            )
-            for index, source in enumerate(flats)
-        ]
-        for rank, flats in enumerate(sources)
-    ]
-    parts = [part for parts in owned for part in parts]
-    return call.launch(
-        partial(_algorithms.reduce_scatter, owned, name), parts, list(outputs), async_op
-    )
+    pieces = Pieces(call, seed)
+    for owner, flats in enumerate(sources):
+        for source, target in zip(flats, targets if owner == call.rank else flats, strict=True):
+            pieces.add(owner, source, target, call.why_exact(source.dtype, len(source) * call.size))
+    return pieces.reduce_scatter(name, list(outputs), async_op)
 
 
 def all_gather(
@@ -115,32 +97,14 @@ def all_gather(
     reasons = [[None] * len(flats) for flats in targets] if exact is None else exact
     if list(map(len, reasons)) != list(map(len, targets)):
         raise ValueError(f"{call.name} expects an entry in exact for each tensor in outputs")
-    call.facts |= {"exact": reasons, "differences": differences}
-    seed = _base_seed(call, seed)
-    owned = [
-        [
-            call.part(
-                sources[index] if rank == call.rank else target,
-                target,
-                reasons[rank][index] or call.why_exact(target.dtype, len(target) * call.size),
-                _seeds.derive(seed, index),
-                differences,
-            )
-            for index, target in enumerate(flats)
-        ]
-        for rank, flats in enumerate(targets)
-    ]
-    results = [tensor for tensors in outputs for tensor in tensors]
-    return call.launch(partial(_algorithms.all_gather, owned), owned[call.rank], results, async_op)
-
-
-def _base_seed(call: Call, seed: int | None) -> int | None:
-    return call.draw_seed() if seed is None or call.recipe.rounding == "nearest" else seed
-
-
-def _describe(call: Call, lists: Sequence[Sequence[Tensor]]) -> None:
-    call.facts["size"] = [[len(flat) for flat in flats] for flats in lists]
-    call.facts["dtype"] = [[flat.dtype for flat in flats] for flats in lists]
+    call.facts["differences"] = differences
+    pieces = Pieces(call, seed)
+    for owner, flats in enumerate(targets):
+        own = sources if owner == call.rank else flats
+        for source, target, reason in zip(own, flats, reasons[owner], strict=True):
+            reason = reason or call.why_exact(target.dtype, len(target) * call.size)
+            pieces.add(owner, source, target, reason, differences)
+    return pieces.all_gather([tensor for tensors in outputs for tensor in tensors], async_op)
 
 
 def _check_own(
@@ -162,4 +126,3 @@ def _check_own(
     for first, second in zip(lists[call.rank], own, strict=True):
         if first.dtype != second.dtype and not {first.dtype, second.dtype} <= set(FLOAT_DTYPES):
             raise TypeError(f"{call.name} cannot convert between {first.dtype} and {second.dtype}")
-    _describe(call, lists)

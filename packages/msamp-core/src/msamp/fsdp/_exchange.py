@@ -6,17 +6,14 @@ piece, so that no two parameters share a scale, and padding never sets one.
 
 import dataclasses
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
-from torch.distributed import ProcessGroup, Work
+from torch.distributed import ProcessGroup
 
 from msamp._formats import Recipe
-from msamp._kernels import seeds
-from msamp.distributed import _algorithms
 from msamp.distributed._call import Call
-from msamp.distributed._parts import Part
+from msamp.distributed._pieces import Pieces
 
 WEIGHTS, GRADIENTS, REPLICAS = "fsdp_weights", "fsdp_gradients", "fsdp_replicas"
 """The kinds of traffic in `stats()`."""
@@ -32,25 +29,21 @@ Layout = Sequence[Sequence[Piece]]
 """The pieces of each rank's shard."""
 
 
-class Gather:
+class Gather(Pieces):
     """One all-gather of weights, to which each rank's pieces are added in order."""
 
     def __init__(self, group: ProcessGroup, recipe: Recipe) -> None:
         # Forward, recomputation and backward gather apart, and must all get the same weights.
         nearest = dataclasses.replace(recipe, rounding="nearest")
-        self.call = Call("fsdp.all_gather", group, nearest, WEIGHTS)
-        self.owned: list[list[Part]] = [[] for _ in range(self.call.size)]
+        super().__init__(Call("fsdp.all_gather", group, nearest, WEIGHTS))
 
-    def add(self, owner: int, source: Tensor, target: Tensor, exact_because: str | None) -> None:
+    def add_weights(
+        self, owner: int, source: Tensor, target: Tensor, exact_because: str | None
+    ) -> None:
         """Add a piece. Only its owner reads `source`."""
         target = self.call.writes(target, "weights")
         source = self.call.reads(source, "shard") if owner == self.call.rank else target
-        self.owned[owner].append(_part(self.call, source, target, exact_because, None))
-
-    def launch(self, async_op: bool = False) -> Work | None:
-        _describe(self.call, self.owned)
-        algorithm = partial(_algorithms.all_gather, self.owned)
-        return self.call.launch(algorithm, self.owned[self.call.rank], [], async_op)
+        self.add(owner, source, target, _why_exact(self.call, source, exact_because))
 
 
 def all_gather(
@@ -60,8 +53,8 @@ def all_gather(
     gather = Gather(group, recipe)
     for owner, (row, pieces) in enumerate(zip(full.view(len(layout), -1), layout, strict=True)):
         for span, exact_because in pieces:
-            gather.add(owner, shard[span], row[span], exact_because)
-    gather.launch()
+            gather.add_weights(owner, shard[span], row[span], exact_because)
+    gather.all_gather([], async_op=False)
 
 
 def reduce_scatter(
@@ -71,23 +64,12 @@ def reduce_scatter(
     call = Call("fsdp.reduce_scatter", group, recipe, GRADIENTS)
     rows = call.reads(full, "gradients").view(len(layout), -1)
     shard = call.writes(shard, "shard")
-    name, seed = call.reduce_with(op, [full.dtype]), call.draw_seed()
-    owned = [
-        [
-            _part(
-                call,
-                row[span],
-                (shard if owner == call.rank else row)[span],
-                exact_because,
-                seeds.derive(seed, owner, span.start),
-            )
-            for span, exact_because in pieces
-        ]
-        for owner, (row, pieces) in enumerate(zip(rows, layout, strict=True))
-    ]
-    _describe(call, owned)
-    parts = [part for parts in owned for part in parts]
-    call.launch(partial(_algorithms.reduce_scatter, owned, name), parts, [], async_op=False)
+    name, exchange = call.reduce_with(op, [full.dtype]), Pieces(call)
+    for owner, (row, pieces) in enumerate(zip(rows, layout, strict=True)):
+        target = shard if owner == call.rank else row
+        for span, exact_because in pieces:
+            exchange.add(owner, row[span], target[span], _why_exact(call, row, exact_because))
+    exchange.reduce_scatter(name, [], async_op=False)
 
 
 def all_reduce(
@@ -96,22 +78,12 @@ def all_reduce(
     """Reduce the pieces of `shard` in place, among the ranks that hold the same shard."""
     call = Call("fsdp.all_reduce", group, recipe, REPLICAS)
     shard = call.writes(shard, "gradients")
-    name, seed = call.reduce_with(op, [shard.dtype]), call.draw_seed()
-    parts = [
-        _part(call, shard[span], shard[span], exact_because, seeds.derive(seed, span.start))
-        for span, exact_because in pieces
-    ]
-    _describe(call, [parts])
-    call.launch(partial(_algorithms.all_reduce, parts, name, None), parts, [], async_op=False)
+    name, exchange = call.reduce_with(op, [shard.dtype]), Pieces(call)
+    for span, exact_because in pieces:
+        exchange.add(0, shard[span], shard[span], _why_exact(call, shard, exact_because))
+    exchange.all_reduce(name, [], async_op=False)
 
 
-def _part(
-    call: Call, source: Tensor, target: Tensor, exact_because: str | None, seed: int | None
-) -> Part:
+def _why_exact(call: Call, source: Tensor, exact_because: str | None) -> str | None:
     # The whole parameter has been held against min_numel, so a piece's own size does not count.
-    reason = exact_because or call.why_exact(source.dtype, call.recipe.min_numel)
-    return call.part(source, target, reason, seed)
-
-
-def _describe(call: Call, owned: Sequence[Sequence[Part]]) -> None:
-    call.facts["pieces"] = [[(p.numel, p.exact_because) for p in parts] for parts in owned]
+    return exact_because or call.why_exact(source.dtype, call.recipe.min_numel)

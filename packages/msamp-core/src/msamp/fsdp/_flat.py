@@ -93,8 +93,8 @@ class FP8FlatParamHandle(_internals.FlatHandle):
         scales = own.new_empty(sum(counts))
         gather = _exchange.Gather(self.process_group, self.recipe)
         for owner, target in enumerate(scales.split(counts)):
-            gather.add(owner, own, target, "scales")
-        gather.launch()
+            gather.add_weights(owner, own, target, "scales")
+        gather.all_gather([], async_op=False)
         return scales
 
     @property

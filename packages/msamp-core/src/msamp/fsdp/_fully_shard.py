@@ -104,9 +104,9 @@ class _AllGather(_Collective):
                 continue
             for owner, slot in enumerate(slots):
                 values = _viewed_as(slot, parameter.dtype, gather)
-                gather.add(owner, values, values, all_exact or self._reasons[parameter])
+                gather.add_weights(owner, values, values, all_exact or self._reasons[parameter])
         # The CPU has no streams, so there a prefetch overlaps with compute only as a Work.
-        return gather.launch(async_op or output_tensor.is_cpu)
+        return gather.all_gather([], async_op or output_tensor.is_cpu)
 
     def _can_stay_fp8(self, parameter: ShardedParameter) -> bool:
         """In the cases left out, FSDP rearranges the gathered tensor as if it held values."""

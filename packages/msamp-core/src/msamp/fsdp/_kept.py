@@ -41,7 +41,7 @@ class KeptWeight:
         self._exact = shard.new_empty(len(slots), self._numel) if exact_because else None
         for owner, slot in enumerate(slots):
             if self._exact is not None:
-                gather.add(owner, shard, self._exact[owner], exact_because)
+                gather.add_weights(owner, shard, self._exact[owner], exact_because)
                 continue
             slot = gather.call.writes(slot, "weights")
             encoder = gather.call.part(shard, shard, None, None)
