@@ -9,6 +9,7 @@ otherwise. The data are made up: each sequence counts upwards from a random toke
 import argparse
 import contextlib
 import os
+from importlib.util import find_spec
 
 import torch
 import torch.distributed as dist
@@ -18,7 +19,6 @@ from megatron.core.distributed import (
     DistributedDataParallelConfig,
     finalize_model_grads,
 )
-from megatron.core.models.backends import HAVE_APEX
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
@@ -42,7 +42,7 @@ def build(device, tp, pp):
         tensor_model_parallel_size=tp,
         pipeline_model_parallel_size=pp,
         # On a GPU, the local layer spec has sequence-parallel norms only with Apex.
-        sequence_parallel=tp > 1 and (on_cpu or HAVE_APEX),
+        sequence_parallel=tp > 1 and (on_cpu or find_spec("apex") is not None),
         use_cpu_initialization=on_cpu,
         bf16=True,
         params_dtype=torch.bfloat16,

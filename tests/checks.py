@@ -1,5 +1,7 @@
 """Measurements and assertions that many tests share."""
 
+import io
+
 import torch
 import torch.distributed as dist
 
@@ -40,7 +42,10 @@ def assert_same_bits(got, expected):
 
 def assert_replicated(tensor, group=None):
     """On a rank: all ranks of the group hold the same bits."""
+    # As bytes, since Megatron changes how torch unpickles a tensor.
+    torch.save(tensor.detach().cpu().clone(), saved := io.BytesIO())
     copies = [None] * dist.get_world_size(group)
-    dist.all_gather_object(copies, tensor.detach().cpu().clone(), group)
-    for copy in copies:
-        assert_same_bits(copy, copies[0])
+    dist.all_gather_object(copies, saved.getvalue(), group)
+    first, *others = (torch.load(io.BytesIO(copy)) for copy in copies)
+    for other in others:
+        assert_same_bits(other, first)

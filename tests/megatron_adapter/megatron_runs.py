@@ -83,8 +83,11 @@ def batch(step=0):
 class Run:
     """Training. `fp8` is None for a stock run, or the arguments of `enable_fp8`."""
 
-    def __init__(self, fp8=None, ddp=None, before_optimizer=False, **settings):
+    def __init__(self, fp8=None, ddp=None, before_optimizer=False, experts=False, **settings):
         self.gpt = gpt(**settings)
+        for layer in self.gpt.decoder.layers if experts else ():
+            for param in layer.mlp.parameters():
+                param.allreduce = False  # How Megatron marks an expert's parameters.
         config = self.gpt.config
         self.ddp_config = DistributedDataParallelConfig(bucket_size=100_000, **(ddp or {}))
         self.model = DistributedDataParallel(config, self.ddp_config, self.gpt)

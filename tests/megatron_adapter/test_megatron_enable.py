@@ -97,6 +97,10 @@ def _warnings_and_errors():
         model.config.tp_comm_overlap = True
         with pytest.warns(UserWarning, match="tp_comm_overlap"):
             enable_fp8(model)
+        model = gpt()
+        model.config.moe_shared_expert_overlap = True
+        with pytest.warns(UserWarning, match="moe_shared_expert_overlap"):
+            enable_fp8(model)
         with pytest.warns(UserWarning, match="nothing to convert"):
             enable_fp8(torch.nn.Linear(2, 2))
     with layout():
@@ -111,7 +115,7 @@ def _warnings_and_errors():
         with warnings.catch_warnings(action="error"):
             enable_fp8(run.model).disable()
         del run.model.buffers[0].param_index_map
-        with pytest.raises(RuntimeError, match=r"param_index_map.*tested with 0\.16\.1"):
+        with pytest.raises(RuntimeError, match=r"param_index_map.*tested with 0\.15"):
             enable_fp8(run.model)
 
 

@@ -5,7 +5,7 @@ import inspect
 import pytest
 import torch
 import torch.distributed as dist
-from checks import ONE_ROUNDING, TWO_ROUNDINGS, assert_same_bits, error, normal
+from checks import ONE_ROUNDING, TWO_ROUNDINGS, assert_same_bits, error, normal, of_each_rank
 from megatron_runs import layout
 
 import msamp
@@ -83,14 +83,29 @@ def test_every_mapping_has_megatrons_signature():
     theirs = {
         name: function
         for name, function in inspect.getmembers(_megatron(), inspect.isfunction)
-        if function.__module__ == _megatron().__name__ and not name.startswith("_")
+        if function.__module__ == _megatron().__name__ and not name.startswith(("_", "async_"))
     }
     assert sorted(theirs) == mappings.__all__ == sorted({case[0] for case in CASES})
     for name, function in theirs.items():
         *ours, recipe = inspect.signature(getattr(msamp_megatron, name)).parameters.values()
         expected = inspect.signature(function).parameters.values()
+        newer = {"ordered", "use_nccl_stream"} - {p.name for p in expected}
+        ours = [p for p in ours if p.name not in newer]
         assert [(p.name, p.default) for p in ours] == [(p.name, p.default) for p in expected]
         assert (recipe.name, recipe.default) == ("recipe", msamp.Recipe())
+
+
+def _ordered():
+    group, inputs = dist.group.WORLD, of_each_rank(32, 256)
+    x, total = inputs[dist.get_rank()], sum(inputs)
+    whole = mappings.reduce_from_tensor_model_parallel_region(x, group, ordered=True)
+    share = mappings.reduce_scatter_to_sequence_parallel_region(x, group, ordered=True)
+    assert_same_bits(whole, total)
+    assert_same_bits(share, total.chunk(4)[dist.get_rank()])
+
+
+def test_an_ordered_sum_is_exact_and_in_rank_order(ranks):
+    ranks(4).run(_ordered)
 
 
 def _uneven_without_stand_ins():

@@ -51,6 +51,27 @@ def test_masters_and_vectors_are_untouched(ranks, dtype, before_optimizer):
     ranks(2).run(_same_gradients, dtype, before_optimizer)
 
 
+def _experts(dtype, ddp):
+    with layout():
+        stock, fp8 = (Run(options, ddp, experts=True, dtype=dtype) for options in (None, {}))
+        assert len(fp8.optimizer.chained_optimizers) == 2
+        start = stock.weights().float()
+        for step in range(2):
+            msamp.reset_stats()
+            stock.train([step]), fp8.train([step])
+            assert error(fp8.weights() - start, stock.weights() - start) < 0.15
+        traffic = msamp.stats()["megatron_parameters"]
+        fp8.assert_replicas_identical()
+        return traffic
+
+
+@DTYPES
+@pytest.mark.parametrize("ddp", [SHARDED, OVERLAPPED], ids=["blocking", "overlapped"])
+def test_experts_get_their_update_at_once_and_as_fp8(ranks, dtype, ddp):
+    traffic = ranks(2).run(_experts, dtype, ddp)[0]
+    assert traffic["bytes_sent"] < 0.55 * traffic["bytes_if_exact"]
+
+
 def _overlap_on_and_off(dtype):
     with layout():
         weights = []

@@ -8,6 +8,7 @@ from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel
 from torch import nn
 
+from msamp_megatron import _internals
 from msamp_megatron._tensor_parallel import is_transformer_engine_linear
 
 
@@ -16,6 +17,10 @@ def refuse_data_parallel(ddp: Any) -> None:
         raise ValueError(
             "reduce_scatter_with_fp32_accumulation bypasses FP8. Switch it off, since FP8 "
             "gradients are summed in float32 anyway, or pass data_parallel=False"
+        )
+    if _internals.has_layer_wise_buckets(ddp):
+        raise ValueError(
+            "a layer-wise optimizer's buckets take paths that bypass FP8: pass data_parallel=False"
         )
 
 
@@ -34,6 +39,15 @@ def of_layer(layer: nn.Module) -> Iterator[str]:
         yield "symmetric_ar_type bypasses FP8 in Transformer Engine's all-reduces"
     if needs_real_group(layer):
         yield "with fp8_recipe='tensorwise' or fp4, Transformer Engine's layers keep the real group"
+
+
+def of_blocks(model: nn.Module) -> Iterator[str]:
+    """Name the blocks that communicate on the global group, in place of their layers."""
+    for block in model.modules():
+        if any(kind.__name__ == "TEFusedMLP" for kind in type(block).__mro__):
+            yield "use_te_op_fuser bypasses FP8 in the MLPs that it fuses"
+        if getattr(getattr(block, "config", None), "moe_shared_expert_overlap", False):
+            yield "moe_shared_expert_overlap bypasses FP8 in the shared experts"
 
 
 def of_chunk(chunk: nn.Module) -> Iterator[str]:

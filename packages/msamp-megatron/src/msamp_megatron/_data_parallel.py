@@ -78,16 +78,23 @@ def slots(group: BucketGroup) -> list[Slot]:
     return [s for s in (group.slot, group.between_instances) if s and s.get().size() > 1]
 
 
-def convert(ddp: Any, groups: list[BucketGroup], recipe: Recipe, undo: ExitStack) -> None:
+def convert(
+    ddp: Any, groups: list[BucketGroup], recipe: Recipe, has_experts: bool, undo: ExitStack
+) -> None:
+    # Experts have an optimizer of their own. After its step, each of the two gathers all buckets.
+    gathers = 2 if has_experts and not ddp.ddp_config.overlap_param_gather else 1
     all_weights: list[Weights] = []
     for group in groups:
         for slot in slots(group):
             real, weights = slot.get(), []
             if slot is group.slot and ddp.ddp_config.use_distributed_optimizer:
-                weights = [_weights(bucket, real, recipe, ddp) for bucket in group.buckets]
+                weights = [_weights(bucket, real, recipe, gathers, ddp) for bucket in group.buckets]
             slot.set(_BucketsGroup(real, recipe, group.buckets, weights))
             undo.callback(slot.set, real)
             all_weights += weights
+            float32 = [each for each in weights if isinstance(each, Float32Weights)]
+            if float32 and group.after_gather:
+                _keep_from_copying(group.after_gather, float32, undo)
     for each in all_weights:
         undo.callback(each.close)
     if all_weights:
@@ -98,14 +105,27 @@ def _gradients(bucket: Bucket, within: slice) -> list[Tensor]:
     return _pieces.views(bucket.grads, _pieces.pieces(bucket, within))
 
 
-def _weights(bucket: Bucket, group: Any, recipe: Recipe, ddp: Any) -> Weights:
+def _weights(bucket: Bucket, group: Any, recipe: Recipe, gathers: int, ddp: Any) -> Weights:
     assert bucket.weights is not None
     if ddp.ddp_config.reuse_grad_buf_for_mxfp8_param_ag:
-        return Weights(bucket, group, recipe, "reuse_grad_buf_for_mxfp8_param_ag")
+        return Weights(bucket, group, recipe, gathers, "reuse_grad_buf_for_mxfp8_param_ag")
     if bucket.weights.dtype == torch.float32:
-        return Float32Weights(bucket, group, recipe)
+        return Float32Weights(bucket, group, recipe, gathers)
     quantized = not bucket.weights.is_floating_point()
-    return Weights(bucket, group, recipe, "fp8_param_gather" if quantized else None)
+    return Weights(bucket, group, recipe, gathers, "fp8_param_gather" if quantized else None)
+
+
+def _keep_from_copying(method: Slot, weights: list[Float32Weights], undo: ExitStack) -> None:
+    stock = method.get()
+
+    def after_gather() -> None:
+        with ExitStack() as shown:
+            for each in weights:
+                shown.enter_context(each.shown_as_the_bucket())
+            stock()
+
+    method.set(after_gather)
+    undo.callback(delattr, method.owner, method.name)
 
 
 def _watch(model: nn.Module, weights: list[Weights], undo: ExitStack) -> None:

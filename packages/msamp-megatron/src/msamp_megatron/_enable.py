@@ -51,6 +51,7 @@ def enable_fp8(
 
     layers = list(_tensor_parallel.parallel_layers(whole)) if tensor_parallel else []
     notes = [note for layer in layers for note in _bypasses.of_layer(layer)]
+    notes += _bypasses.of_blocks(whole) if layers else []
     layers = [layer for layer in layers if not _bypasses.needs_real_group(layer)]
     slots = [_internals.layer_slot(layer) for layer in layers]
     buckets = {}
@@ -76,6 +77,7 @@ def enable_fp8(
         logit_layers = _tensor_parallel.logit_layers(whole)
         for layer in layers:
             _tensor_parallel.convert(layer, recipe, layer in logit_layers, undo)
+        has_experts = any(map(_internals.has_expert_buckets, buckets))
         for ddp, groups in buckets.items():
-            _data_parallel.convert(ddp, groups, recipe, undo)
+            _data_parallel.convert(ddp, groups, recipe, has_experts, undo)
         return Handle(undo.pop_all())

@@ -5,16 +5,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from megatron.core.models.common.embeddings import rotary_pos_embedding
 from megatron.core.tensor_parallel import random
 from megatron.core.transformer import torch_norm
 from torch import Tensor, nn
 
-TESTED_VERSIONS = "0.16.1"
+TESTED_VERSIONS = "0.15 to 0.21"
 
 
 @dataclass(frozen=True)
 class Slot:
-    """An attribute from which Megatron reads a process group at each use."""
+    """An attribute, such as a process group, that Megatron reads anew at each use."""
 
     owner: Any
     name: str
@@ -22,8 +23,8 @@ class Slot:
     def get(self) -> Any:
         return _get(self.owner, self.name)
 
-    def set(self, group: Any) -> None:
-        setattr(self.owner, self.name, group)
+    def set(self, value: Any) -> None:
+        setattr(self.owner, self.name, value)
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Bucket:
     """What the distributed optimizer gathers. None without that optimizer."""
     spans: dict[nn.Parameter, slice]
     """Where each parameter lies in both. Between them is padding."""
+    weights_slot: Slot
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class BucketGroup:
     slot: Slot
     between_instances: Slot | None
     """With several instances of the distributed optimizer, the group that joins them."""
+    after_gather: Slot | None
+    """The method that copies the buckets' weights to parameters that are not views of them."""
 
 
 def layer_slot(layer: nn.Module) -> Slot:
@@ -63,7 +67,22 @@ def bucket_groups(ddp: Any) -> Iterator[BucketGroup]:
             if config.num_distributed_optimizer_instances > 1:
                 between = Slot(group, "inter_distributed_optimizer_instance_group")
         buckets = [_bucket(bucket, indices) for bucket in _get(group, "buckets")]
-        yield BucketGroup(buckets, Slot(group, name), between)
+        after = Slot(group, "_post_param_sync") if hasattr(group, "_post_param_sync") else None
+        yield BucketGroup(buckets, Slot(group, name), between, after)
+
+
+def has_layer_wise_buckets(ddp: Any) -> bool:
+    """Return whether some buckets are sharded, or not, against what the config says."""
+    sharded = ddp.ddp_config.use_distributed_optimizer
+    return any(
+        (group.num_optimizer_shards is not None) != sharded
+        for group in _get(ddp, "bucket_groups") + _get(ddp, "expert_parallel_bucket_groups")
+        if hasattr(group, "num_optimizer_shards")
+    )
+
+
+def has_expert_buckets(ddp: Any) -> bool:
+    return bool(_get(ddp, "expert_parallel_bucket_groups"))
 
 
 def is_part_of_its_master(param: nn.Parameter) -> bool:
@@ -77,6 +96,10 @@ def rng_fork() -> tuple[Any, str]:
 
 def cuda_rng_state_accessors() -> list[tuple[Any, str]]:
     return [_place(random, "_get_cuda_rng_state"), _place(random, "_set_cuda_rng_state")]
+
+
+def rotary_torch() -> tuple[Any, str]:
+    return _place(rotary_pos_embedding, "torch")
 
 
 def torch_norm_constructor() -> tuple[Any, str]:
@@ -94,7 +117,8 @@ def _bucket(bucket: Any, indices: dict[nn.Parameter, tuple[int, ...]]) -> Bucket
         param: slice(indices[param][0] - offset, indices[param][1] - offset)
         for param in _get(bucket, "params_list")
     }
-    return Bucket(_get(bucket, "grad_data"), _get(bucket, "param_data"), spans)
+    weights = Slot(bucket, "param_data")
+    return Bucket(_get(bucket, "grad_data"), weights.get(), spans, weights)
 
 
 def _get(owner: Any, name: str) -> Any:

@@ -21,6 +21,9 @@ def stand_ins() -> Iterator[tuple[Any, str, Any]]:
     yield torch.cuda, "current_device", lambda: torch.device("cpu")
     yield torch.cuda, "synchronize", _nothing
     yield torch.cuda, "Stream", _NoStream
+    yield torch.cuda, "current_stream", _NoStream
+    yield torch.cuda, "is_current_stream_capturing", lambda: False
+    yield *_internals.rotary_torch(), _TorchWithoutCuda()
     yield Tensor, "cuda", lambda tensor, *args, **kwargs: tensor
     yield Tensor, "type", _cuda_type
     yield *_internals.rng_fork(), lambda *args, **kwargs: contextlib.nullcontext()
@@ -36,6 +39,13 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
 
 class _NoStream:
     __init__ = _nothing
+
+
+class _TorchWithoutCuda:
+    """For a module that calls `torch.device("cuda", ...)`: others need the class for isinstance."""
+
+    def __getattr__(self, name: str) -> Any:
+        return (lambda *args: torch.device("cpu")) if name == "device" else getattr(torch, name)
 
 
 def _on_cpu(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:

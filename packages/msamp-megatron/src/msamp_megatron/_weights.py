@@ -8,8 +8,9 @@ Nothing here needs saving. The weights are in the model's checkpoint, and the ma
 optimizer's.
 """
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -41,9 +42,17 @@ class Pending:
 class Weights:
     """The weights of a 16-bit bucket, whose masters the optimizer keeps elsewhere."""
 
-    def __init__(self, bucket: Bucket, group: Any, recipe: Recipe, exact: str | None) -> None:
-        """`exact` is the reason, if there is one, why the bucket cannot travel as differences."""
+    def __init__(
+        self, bucket: Bucket, group: Any, recipe: Recipe, gathers: int, exact: str | None = None
+    ) -> None:
+        """Take over a bucket's gathers.
+
+        Args:
+            gathers: How many follow a step. Any of them may be the one that brings its update.
+            exact: The reason, if there is one, why the bucket cannot travel as differences.
+        """
         assert bucket.weights is not None
+        self._gathers_a_step = gathers
         self._bucket, self._group, self._exact = bucket, group, exact
         # Rounding errors are sent later anyway, and noise would split a tied weight's copies.
         self._recipe = dataclasses.replace(recipe, rounding="nearest")
@@ -52,7 +61,7 @@ class Weights:
         self._own = self._shards[group.rank()]
         self._buffer = self._weights = bucket.weights
         self._before_step = torch.empty_like(self._buffer[self._own])
-        self._step_expected = False
+        self._gathers_due = 0
         self._aligned = False
         self._optimizer_checked = False
         self._pending = Pending(None, self._arrived)
@@ -60,23 +69,23 @@ class Weights:
     def expect_step(self) -> None:
         """When gradients are reduced: keep the shard that the optimizer is about to overwrite."""
         self._before_step.copy_(self._weights[self._own])
-        self._step_expected = True
+        self._gathers_due = self._gathers_a_step
 
     def expect_load(self) -> None:
         self._pending.wait()
-        self._step_expected = self._aligned = False
+        self._gathers_due, self._aligned = 0, False
 
     def gather(self) -> Pending:
-        if self._step_expected and not self._optimizer_checked:
+        if self._gathers_due and not self._optimizer_checked:
             self._check_optimizer()
         if self._exact:
             work = self._copy_shards(self._buffer, self._exact)
-        elif self._step_expected:
+        elif self._gathers_due:
             work = self._add_differences()
         else:
             work = self._align()
-        self._step_expected = False
-        self._pending = Pending(work, self._arrived)
+        self._gathers_due = max(self._gathers_due - 1, 0)
+        self._pending = Pending(work, self._gathered)
         return self._pending
 
     def close(self) -> None:
@@ -107,7 +116,7 @@ class Weights:
             recipe=self._recipe,
             kind=KIND,
             exact=[
-                ["one-dimensional" if param.dim() < 2 else None for param, _ in pieces]
+                ["one-dimensional" if param.squeeze().dim() < 2 else None for param, _ in pieces]
                 for pieces in self._pieces
             ],
             differences=True,
@@ -123,6 +132,11 @@ class Weights:
         """
         self._aligned = True
         return self._copy_shards(self._weights, "aligning replicas")
+
+    def _gathered(self) -> None:
+        self._arrived()
+        if self._gathers_due:
+            self._before_step.copy_(self._weights[self._own])
 
     def _arrived(self) -> None:
         pass
@@ -143,8 +157,8 @@ class Float32Weights(Weights):
     optimizer was made after that.
     """
 
-    def __init__(self, bucket: Bucket, group: Any, recipe: Recipe) -> None:
-        super().__init__(bucket, group, recipe, exact=None)
+    def __init__(self, bucket: Bucket, group: Any, recipe: Recipe, gathers: int) -> None:
+        super().__init__(bucket, group, recipe, gathers)
         self._stepped = False
         self._known_masters = torch.empty_like(self._before_step)
         self._known_weights = torch.empty_like(self._before_step)
@@ -154,6 +168,15 @@ class Float32Weights(Weights):
         if self._weights is self._buffer:
             self._move()
             self._arrived()
+
+    @contextlib.contextmanager
+    def shown_as_the_bucket(self) -> Iterator[None]:
+        """Megatron then finds the parameters in place, and does not copy the masters over them."""
+        self._bucket.weights_slot.set(self._weights)
+        try:
+            yield
+        finally:
+            self._bucket.weights_slot.set(self._buffer)
 
     def expect_forward(self) -> None:
         if not self._aligned and torch.is_grad_enabled():

@@ -8,6 +8,7 @@ Two names mean something else in `msamp.distributed.mappings`. Here
 `gather_from_sequence_parallel_region` is not the group.
 """
 
+import sys
 from functools import partial
 from typing import Any
 
@@ -35,6 +36,10 @@ __all__ = [
     "scatter_to_tensor_model_parallel_region",
 ]
 
+# Megatron's `ordered` asks for a sum that does not depend on the rest of the batch, as a block's
+# scale would. So it takes msamp's exact path, which adds in float32 and in a fixed order.
+_ORDERED = Recipe(min_numel=sys.maxsize)
+
 
 def copy_to_tensor_model_parallel_region(
     input_: Tensor, group: Any = None, *, recipe: Recipe | None = Recipe()
@@ -44,10 +49,10 @@ def copy_to_tensor_model_parallel_region(
 
 
 def reduce_from_tensor_model_parallel_region(
-    input_: Tensor, group: Any = None, *, recipe: Recipe | None = Recipe()
+    input_: Tensor, group: Any = None, *, ordered: bool = False, recipe: Recipe | None = Recipe()
 ) -> Tensor:
     """Forward: all-reduce, into a new tensor. Backward: identity."""
-    return _map(input_, group, recipe, _steps.all_reduce, _steps.identity)
+    return _map(input_, group, _ORDERED if ordered else recipe, _steps.all_reduce, _steps.identity)
 
 
 def scatter_to_tensor_model_parallel_region(
@@ -116,11 +121,12 @@ def reduce_scatter_to_sequence_parallel_region(
     input_split_sizes: Sizes = None,
     use_global_buffer: bool = False,
     *,
+    ordered: bool = False,
     recipe: Recipe | None = Recipe(),
 ) -> Tensor:
     """Forward: reduce-scatter along the first dimension. Backward: all-gather."""
     gather, reduce_scatter = _along_sequence(input_split_sizes, use_global_buffer)
-    return _map(input_, group, recipe, reduce_scatter, gather)
+    return _map(input_, group, _ORDERED if ordered else recipe, reduce_scatter, gather)
 
 
 def all_to_all(
@@ -128,10 +134,14 @@ def all_to_all(
     input_: Tensor,
     output_split_sizes_: Sizes = None,
     input_split_sizes: Sizes = None,
+    use_nccl_stream: bool = False,
     *,
     recipe: Recipe | None = Recipe(),
 ) -> Tensor:
-    """Forward: send rank r the r-th split of the first dimension. Backward: send it back."""
+    """Forward: send rank r the r-th split of the first dimension. Backward: send it back.
+
+    `use_nccl_stream` has no effect.
+    """
     if group is None:
         raise ValueError("all_to_all expects a process group, but got None")
     received, sent = _listed(output_split_sizes_), _listed(input_split_sizes)
