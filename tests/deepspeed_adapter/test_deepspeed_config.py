@@ -84,7 +84,7 @@ def _another_deepspeed():
     owner = runs.deepspeed().runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer
     with pytest.MonkeyPatch.context() as patch:
         patch.delattr(owner, "allreduce_and_copy_with_multiple_ranks")
-        with pytest.raises(RuntimeError, match=r"multiple_ranks.*tested with deepspeed 0\.20\.3"):
+        with pytest.raises(RuntimeError, match=r"multiple_ranks.*tested with deepspeed 0\.19"):
             build(config(2, "O1"))
 
 
@@ -116,3 +116,31 @@ def test_the_explicit_way_reads_a_file_saved_on_windows_and_logs_one_line(ranks,
     path.write_text(text, encoding="utf-8-sig", newline="\r\n")
     (line,), _ = ranks(2).run(_explicit, str(path))
     assert line.startswith("msamp O3, ZeRO stage 2: gradients as FP8; low-bit Adam state; weights")
+
+
+def _reference_model():
+    settings = config(0, "O3")
+    del settings["optimizer"]
+    engine, optimizer, *_ = runs.deepspeed().initialize(model=runs.Model(), config=settings)
+    assert optimizer is None or engine.basic_optimizer is None
+    assert engine(runs.batch(0)).isfinite()
+
+
+def test_a_frozen_model_takes_the_training_config_at_stage_0(ranks):
+    """TRL makes its reference model so."""
+    ranks(2).run(_reference_model)
+
+
+def _uncompiled_adam(how):
+    settings = config(2, "O2", optimizer={"type": "Adam", "params": {"lr": 1e-3}})
+    flags = argparse.Namespace(deepspeed_config=settings)
+    given = {"args": flags} if how == "args" else {how: settings}
+    engine, *_ = runs.deepspeed().initialize(model=runs.Model(), **given)
+    assert engine.config["optimizer"]["params"]["torch_adam"]
+    assert flags.deepspeed_config is settings
+    assert "torch_adam" not in settings["optimizer"]["params"]
+
+
+@pytest.mark.parametrize("how", ["config_params", "args"])
+def test_no_adam_is_compiled_however_the_config_is_given(ranks, how):
+    ranks(2).run(_uncompiled_adam, how)

@@ -5,18 +5,22 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from msamp.distributed import sharded
 from msamp_deepspeed import _internals, _layout
 from msamp_deepspeed._link import WEIGHTS, Link
 
 
-def gather_differences(optimizer: Any, link: Link) -> None:
+def gather_differences(engine: Any, link: Link) -> None:
     """Make each step end with the owners sending `master - weight` as FP8, which all ranks add.
 
     The owner needs its old weights for that, so DeepSpeed's step is kept from writing them.
     """
+    optimizer = engine.optimizer
+    # Such a table rescales the rows that each rank looks up, and differences need equal replicas.
+    tables = (m for m in engine.module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+    edited = {table.weight for table in tables if table.max_norm is not None}
     layouts = [list(_layout.pieces(group)) for group in _internals.flat_groups(optimizer)]
 
     def step(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -28,7 +32,7 @@ def gather_differences(optimizer: Any, link: Link) -> None:
             _internals.swap_weight_shards(optimizer, shards)
         if not optimizer.overflow:
             for group, pieces in zip(groups, layouts, strict=True):
-                _gather(group, pieces, link)
+                _gather(group, pieces, edited, link)
         return result
 
     _internals.wrap(optimizer, "step", step)
@@ -48,7 +52,12 @@ class _NoShards:
         return iter(())
 
 
-def _gather(group: _internals.FlatGroup, pieces: list[_layout.Piece], link: Link) -> None:
+def _gather(
+    group: _internals.FlatGroup, pieces: list[_layout.Piece], edited: set[Tensor], link: Link
+) -> None:
+    def why_exact(parameter: Tensor) -> str | None:
+        return "max_norm" if parameter in edited else _layout.why_exact(parameter.shape)
+
     ranks, weights, master = group.process_group, group.weights.detach(), group.master.detach()
     if master.device != weights.device:  # Offloaded: copy no more bytes than DeepSpeed does.
         master = master.to(weights.dtype).to(weights.device)
@@ -60,7 +69,7 @@ def _gather(group: _internals.FlatGroup, pieces: list[_layout.Piece], link: Link
         recipe=link.recipe,
         kind=WEIGHTS,
         seed=link.seed(),
-        exact=[[_layout.why_exact(piece.parameter.shape) for piece in own] for own in owned],
+        exact=[[why_exact(piece.parameter) for piece in own] for own in owned],
         differences=True,
     )
 

@@ -4,6 +4,8 @@ Each replacement sits below DeepSpeed's own choice of stream and its waits, and 
 current stream waits for the result, as the collective that it replaces does.
 """
 
+import bisect
+import itertools
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -29,17 +31,6 @@ def enable(engine: Any, link: Link) -> None:
 
 def _needs_whole_gradient(parameter: Tensor) -> bool:
     return bool(getattr(parameter, "use_muon", False))
-
-
-def _join(slices: list[Tensor], new: Tensor) -> None:
-    """Append a slice of a bucket, as part of the last one if it follows that.
-
-    With float32 accumulation DeepSpeed cuts a rank's own slices finer than the other ranks do.
-    """
-    if slices and slices[-1].storage_offset() + len(slices[-1]) == new.storage_offset():
-        slices[-1] = slices[-1].as_strided((len(slices[-1]) + len(new),), (1,))
-    else:
-        slices.append(new)
 
 
 class _Replicated:
@@ -119,13 +110,24 @@ class _Stage12:
         bucket_ranks: Any = None,
         output_bucket: list[Tensor | None] | None = None,
     ) -> None:
-        """Reduce slices of a contiguous bucket, each for the ranks that DeepSpeed names."""
+        """Reduce slices of a contiguous bucket, each for the ranks that DeepSpeed names.
+
+        They are cut where parameters end. If a norm shared a scale with a tensor-parallel
+        neighbour, each of its copies would be rounded differently, and they would drift apart.
+        """
+        sizes = _internals.sizes_in_bucket(self._optimizer, communication_data_type)
+        ends = list(itertools.accumulate(sizes[:-1]))
         group, divisor = self._group_and_divisor(process_group, divide)
         readers = [{ranks} if isinstance(ranks, int) else ranks for ranks in bucket_ranks]
         shared: list[Tensor] = []
         owned: list[list[Tensor]] = [[] for _ in range(group.size())]
         for tensor, ranks in zip(small_bucket, readers, strict=True):
-            _join(owned[min(ranks)] if len(ranks) == 1 else shared, tensor)
+            start = int(tensor.storage_offset())
+            inside = slice(
+                bisect.bisect(ends, start), bisect.bisect_left(ends, start + len(tensor))
+            )
+            chosen = owned[min(ranks)] if len(ranks) == 1 else shared
+            chosen += tensor.tensor_split([end - start for end in ends[inside]])
         self._link.all_reduce(shared, group, divisor)
         self._link.reduce_to_owners(owned, group, divisor)
         for tensor, ranks, total in zip(small_bucket, readers, output_bucket or (), strict=False):

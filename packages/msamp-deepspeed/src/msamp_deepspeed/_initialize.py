@@ -1,9 +1,10 @@
 """`deepspeed.initialize`, followed by what the config's "msamp" section asks for."""
 
+import contextlib
 import fnmatch
 import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import deepspeed
@@ -47,18 +48,21 @@ def initialize_with(stock: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     section = _config.read(config)
     if not isinstance(model, nn.Module):
         return stock(*args, **kwargs)  # DeepSpeed says what is wrong.
+    changed = source
     if section is not None:
         _internals.check()
-        stage = int(_refusals.check(config, section.level).stage)
+        trains = given.get("optimizer") is not None or bool(config.get("optimizer"))
+        stage = int(_refusals.check(config, section.level, trains).stage)
         if section.level >= 2:
             _adam.check(given.get("optimizer"), config)
-            if given.get("optimizer") is None and source is given.get("config"):
-                given["config"] = _adam.without_compiling(config, stage)
+            if given.get("optimizer") is None:
+                changed = _adam.without_compiling(config, stage)
         if not isinstance(model, deepspeed.PipelineModule):  # A stage has only some of the names.
             LinearReplacer.replace(model, exclude=[*section.exclude, "*"])  # Checks, changes none.
     for parameter in model.parameters():
         _sharded_weights.release(parameter)  # From an earlier engine on the same model.
-    result = stock(*call.args, **call.kwargs)
+    with _config_replaced(given, source, changed):
+        result = stock(*call.args, **call.kwargs)
     if section is not None:
         _enable(result[0], section)
     return result
@@ -71,6 +75,20 @@ def _config_source(given: dict[str, Any]) -> Any:
     )
     sources = (given.get("config"), given.get("config_params"), *flags)
     return next((source for source in sources if source is not None), None)
+
+
+@contextlib.contextmanager
+def _config_replaced(given: dict[str, Any], source: Any, config: Any) -> Iterator[None]:
+    """Put `config` in the argument that has `source`. The caller's `args` get theirs back."""
+    with contextlib.ExitStack() as undo:
+        if config is not source:
+            for name in ("config", "config_params"):
+                if given.get(name) is source:
+                    given[name] = config
+            if getattr(given.get("args"), "deepspeed_config", None) is source:
+                given["args"].deepspeed_config = config
+                undo.callback(setattr, given["args"], "deepspeed_config", source)
+        yield
 
 
 def _enable(engine: Any, section: _config.Section) -> None:
@@ -88,8 +106,8 @@ def _enable(engine: Any, section: _config.Section) -> None:
     if section.level == 3 and stage == 3:
         _sharded_weights.enable(engine, section.recipe)
         parts.append("weights as FP8, except persistent and one-dimensional ones")
-    elif section.level == 3:
-        _flat_weights.gather_differences(optimizer, link)
+    elif section.level == 3 and stage:
+        _flat_weights.gather_differences(engine, link)
         parts.append("weights as FP8 differences, except one-dimensional ones")
     if steps and _internals.is_flat(optimizer):
         _flat_weights.keep_ties(engine)

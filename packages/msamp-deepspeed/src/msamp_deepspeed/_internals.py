@@ -16,7 +16,7 @@ from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Stage
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer as Stage12
 from torch import Tensor
 
-TESTED = "0.20.3"
+TESTED = "0.19.9 to 0.20.3"
 
 _REDUCE_STAGE3 = "_DeepSpeedZeroOptimizer_Stage3__avg_scatter_grads"
 _FLAT_METHODS = {"step": None, "_link_all_hp_params": None}
@@ -174,6 +174,12 @@ def parameters_in_bucket(optimizer: Any, dtype: Any) -> dict[int, Tensor]:
         id(gradient): optimizer.bit16_groups[group][index]
         for gradient, (group, index, _) in zip(bucket.grads, bucket.params, strict=True)
     }
+
+
+def sizes_in_bucket(optimizer: Any, dtype: Any) -> list[int]:
+    """Return the sizes of the gradients in a contiguous bucket. Two or more begin its storage."""
+    waiting = optimizer.ipg_buckets[dtype].params
+    return [optimizer.bit16_groups[group][index].numel() for group, index, _ in waiting]
 
 
 def flat_gradients(optimizer: Any) -> list[Tensor]:

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from msamp.optim import LBAdam
@@ -34,9 +35,19 @@ def _save_real_values(adam: LBAdam, saved: dict[str, Any]) -> None:
     for ours, theirs in zip(adam.param_groups, saved["param_groups"], strict=True):
         for master, key in zip(ours["params"], theirs["params"], strict=True):
             if state := saved["state"].get(key):
-                moments = {name: adam.get_moment(master, name).cpu() for name in _NAMES}
+                # On the host: a GPU that was filled at O2 has no room for float32 moments.
+                stand_in = torch.empty(master.shape, device="cpu")
+                alone = _alone(adam, stand_in, state)
+                moments = {name: alone.get_moment(stand_in, name) for name in _NAMES}
                 # FusedAdam's kernel takes the step as an int, and torch's Adam converts one.
                 saved["state"][key] = {**state, **moments, "step": int(state["step"])}
+
+
+def _alone(adam: LBAdam, master: Tensor, state: dict[str, Any]) -> LBAdam:
+    """Return an optimizer like `adam` for `master` alone, with a copy of `state` on its device."""
+    alone = LBAdam([master], **{f"{name}_dtype": adam.defaults[f"{name}_dtype"] for name in _NAMES})
+    alone.load_state_dict(alone.state_dict() | {"state": {0: state}})
+    return alone
 
 
 def _load(engine: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -44,11 +55,8 @@ def _load(engine: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> 
     result = stock(*args, **kwargs)
     if engine.load_universal_checkpoint():
         adam = engine.basic_optimizer
-        dtypes = {f"{name}_dtype": adam.defaults[f"{name}_dtype"] for name in _NAMES}
         for master, state in adam.state.items():
-            alone = LBAdam([master], **dtypes)
-            alone.load_state_dict(alone.state_dict() | {"state": {0: state}})
-            state.update(alone.state[master])
+            state.update(_alone(adam, master, state).state[master])
         if _internals.is_flat(engine.optimizer):
             for group in _internals.flat_groups(engine.optimizer):
                 for parameter in group.parameters:

@@ -12,7 +12,7 @@ _QUANTIZERS = (
 )
 
 
-def check(config: Mapping[str, Any], level: int) -> DeepSpeedZeroConfig:
+def check(config: Mapping[str, Any], level: int, trains: bool) -> DeepSpeedZeroConfig:
     """Raise unless `level` works with the rest of the config. Return its ZeRO settings."""
     zero = get_zero_config(config)
     stage, state, weights = int(zero.stage), zero.offload_optimizer, zero.offload_param
@@ -25,7 +25,7 @@ def check(config: Mapping[str, Any], level: int) -> DeepSpeedZeroConfig:
             )
 
     refuse(
-        stage == 0,
+        stage == 0 and trains,  # A frozen reference model often gets the config at stage 0.
         "ZeRO stage 0",
         'it gathers sharded weights, so it needs a "zero_optimization" "stage" of 1, 2 or 3',
         2,
