@@ -115,6 +115,21 @@ def test_an_fp8_linears_gathered_weight_takes_one_byte(ranks):
     assert all(1 < found < 1.04 for found in ranks(2).run(_kept_weight))
 
 
+def _inference_after_training():
+    from transformers.pytorch_utils import Conv1D
+
+    model = runs.shard(nn.Sequential(Conv1D(64, 64), Conv1D(64, 64)), 2)
+    model(normal(3, 64)).sum().backward()
+    with torch.no_grad():
+        expected = model(normal(3, 64))
+    with torch.inference_mode():
+        _assert_equal(model(normal(3, 64)), expected)
+
+
+def test_a_kept_weight_serves_inference_mode(ranks):
+    ranks(2).run(_inference_after_training)
+
+
 def _fp8_matmul():
     x = normal(16, 256)
     model = runs.shard(_two_layers(gemm=True), 2, replace=False)
@@ -206,3 +221,24 @@ def test_a_checkpoint_resumes_to_the_bit_and_loads_on_more_ranks(ranks, tmp_path
         _assert_equal(weights, expected[0])
         # In new blocks, only values at the bottom of a block's range can change.
         torch.testing.assert_close(moments, expected[1], rtol=1e-3, atol=1e-6)
+
+
+def _from_stock_adam(folder):
+    stock = runs.shard(runs.gpt(depth=1), 2, None)
+    theirs = torch.optim.AdamW(stock.parameters())
+    runs.train(stock, theirs, [0, 1])
+    dcp.save({"optimizer": states.get_optimizer_state_dict(stock, theirs)}, checkpoint_id=folder)
+    model = runs.shard(runs.gpt(depth=1), 2)
+    ours, weight = FSDPAdamW(model.parameters()), model.head.weight
+    loaded = {"optimizer": states.get_optimizer_state_dict(model, ours)}
+    step = int(ours.state[weight]["step"])
+    dcp.load(loaded, checkpoint_id=folder, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+    assert ours.state[weight]["step"] == step  # Or the old moments would go on under a late step.
+    states.set_optimizer_state_dict(model, ours, loaded["optimizer"])
+    assert ours.state[weight]["step"] == 2
+    expected = theirs.state[stock.head.weight]["exp_avg"].to_local()
+    assert error(ours.get_moment(weight, "exp_avg").to_local(), expected) < ONE_ROUNDING
+
+
+def test_a_stock_adams_checkpoint_loads_whole_and_only_when_it_is_set(ranks, tmp_path):
+    ranks(2).run(_from_stock_adam, tmp_path)

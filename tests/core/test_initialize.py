@@ -11,6 +11,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.nn.parallel import DistributedDataParallel
 
 import msamp
+import msamp.fsdp
 from msamp.nn import FP8Linear
 from msamp.optim import LBAdam, LBAdamW
 
@@ -129,6 +130,13 @@ def test_use_te_leaves_what_is_inside_transformer_engines_modules():
     assert isinstance(model[1][0], FP8Linear)
 
 
+def test_o2_leaves_the_weights_of_another_optimizer_in_their_dtype():
+    model = _model()
+    msamp.initialize(model, torch.optim.AdamW(model[2].parameters()), "O2")
+    assert isinstance(model[0], FP8Linear)
+    assert (model[0].weight.dtype, model[2].weight.dtype) == (torch.float32, torch.bfloat16)
+
+
 def _train_under_ddp(order, level, options):
     warnings.filterwarnings("error", "msamp")
     model = _model()
@@ -198,3 +206,28 @@ def test_the_users_hook_stays_and_no_fp8_exchange_is_a_warning(ranks, wrap_first
         assert reason in message
         assert "register_comm_hook(msamp.ddp.FP8HookState()" in message
         assert not used_fp8
+
+
+class _CallsForward(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return self.inner.forward(x)
+
+
+def _unseen_wrapper():
+    model, _ = msamp.initialize(_model())
+    with pytest.warns(UserWarning, match="forward hooks have not run"):
+        _backward(DistributedDataParallel(_CallsForward(model)))
+    model, _ = msamp.initialize(_model())
+    mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
+    msamp.fsdp.enable_fp8(torch.distributed.fsdp.fully_shard(model, mesh=mesh))
+    warnings.filterwarnings("error", "msamp")
+    _backward(model)
+    assert "fsdp_gradients" in msamp.stats()
+
+
+def test_a_wrapper_that_skips_the_hooks_is_a_warning_and_fsdp_is_none(ranks):
+    ranks(2).run(_unseen_wrapper)

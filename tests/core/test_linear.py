@@ -179,6 +179,9 @@ def test_the_head_and_excluded_layers_are_left(options, expected):
 def test_a_head_is_known_by_its_name_and_a_stack_of_blocks_has_none():
     named = nn.ModuleDict({"lm_head": nn.Linear(2, 2), "inner": nn.Linear(2, 2)})
     assert _converted(LinearReplacer.replace(named)) == ["inner"]
+    assert not _converted(
+        LinearReplacer.replace(nn.Sequential(nn.Conv1d(2, 2, 1), nn.Linear(2, 2)))
+    )
     assert len(_converted(LinearReplacer.replace(nn.ModuleList([_mlp(), _mlp()])))) == 6
 
 

@@ -14,6 +14,7 @@ from msamp._formats import Dtypes
 from msamp.ddp import FP8HookState, fp8_compress_hook
 from msamp.nn import LinearReplacer
 from msamp.nn._linear import Gemm, runs_while_compiling
+from msamp.nn._replace import is_linear
 from msamp.optim import _convert, _shards
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -52,12 +53,17 @@ def initialize(
     level = _checked_level(opt_level)
     _check_operands(model, optimizer, level)
     convert = _convert.prepare(optimizer) if level == "O2" and optimizer is not None else None
-    LinearReplacer.replace(
-        model,
-        Dtypes.kbfloat16 if level == "O2" else None,
-        gemm=gemm,
-        exclude=_is_transformer_engine if use_te else None,
-    )
+    theirs = _is_transformer_engine if use_te else lambda name, module: False
+    LinearReplacer.replace(model, gemm=gemm, exclude=theirs)
+    if level == "O2":
+        # Another optimizer would round the small updates of a bfloat16 weight away.
+        others = _layers_of_other_optimizers(model, optimizer)
+        LinearReplacer.replace(
+            model,
+            Dtypes.kbfloat16,
+            gemm=gemm,
+            exclude=lambda name, module: module in others or theirs(name, module),
+        )
     if convert is not None:
         convert()
 
@@ -67,6 +73,7 @@ def initialize(
         _exchange_in_fp8(ddp)
     if not wrappers and _watch_for_ddp not in model._forward_pre_hooks.values():
         model.register_forward_pre_hook(_watch_for_ddp)
+        _check_at_first_backward(model)
     return model, optimizer
 
 
@@ -100,22 +107,48 @@ def _check_operands(model: object, optimizer: object, level: str) -> None:
             )
 
 
+def _layers_of_other_optimizers(model: nn.Module, optimizer: Optimizer | None) -> set[nn.Module]:
+    if optimizer is None:
+        return set()
+    ours = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    layers: list[Any] = [module for module in model.modules() if is_linear(module)]
+    return {layer for layer in layers if layer.weight.requires_grad and layer.weight not in ours}
+
+
 def _is_transformer_engine(name: str, module: nn.Module) -> bool:
     return any(kind.__module__.startswith("transformer_engine.") for kind in type(module).__mro__)
 
 
 def _watch_for_ddp(module: nn.Module, args: object) -> None:
     """A forward pre-hook: the first forward is when a model learns that DDP has wrapped it."""
-    _find_running_ddp(module.training and torch.is_grad_enabled())
+    _find_running_ddp()
 
 
 @runs_while_compiling
-def _find_running_ddp(training: bool) -> None:
+def _find_running_ddp() -> None:
     ddp = DistributedDataParallel._get_active_ddp_module()
     if ddp is not None:
         _exchange_in_fp8(ddp)
-    elif training and dist.is_initialized() and dist.get_world_size() > 1:
-        _warn("this model is training outside DistributedDataParallel's forward. After wrapping it")
+
+
+def _check_at_first_backward(model: nn.Module) -> None:
+    """Warn if no wrapper has been found by then.
+
+    The forward hook cannot: a direct call of `forward` skips it, and so does a cached graph.
+    """
+
+    def check(parameter: torch.Tensor) -> None:
+        if dist.is_initialized() and dist.get_world_size() > 1:
+            for handle in handles:
+                handle.remove()
+            if not any(parameter is known for ddp in _seen for known in ddp.parameters()):
+                _warn(
+                    "this model is training outside DistributedDataParallel's forward, or its "
+                    "forward hooks have not run. Unless its wrapper has the hook already"
+                )
+
+    trained = (parameter for parameter in model.parameters() if parameter.requires_grad)
+    handles = [parameter.register_post_accumulate_grad_hook(check) for parameter in trained]
 
 
 def _exchange_in_fp8(ddp: Any) -> None:

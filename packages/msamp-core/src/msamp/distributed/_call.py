@@ -200,7 +200,10 @@ class Call:
         work = Work(self.name, results, device)
         with torch.profiler.record_function(f"msamp::{self.name}"):
             job = Job(self.group, algorithm, self.tensors, finish, work)
-            channel_for(self.group, device).submit(job, async_op)
+            if self.tensors:
+                channel_for(self.group, device).submit(job, async_op)
+            else:  # No rank has any, and there is no telling which device the group serves.
+                work.finish()
             if async_op:
                 return work
             work.wait()

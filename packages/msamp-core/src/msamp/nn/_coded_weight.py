@@ -48,7 +48,8 @@ class CodedWeight(Tensor):
             weight, flip = args[0], func is _aten.t.default
             shape = weight.shape[::-1] if flip else weight.shape
             transposed = weight._transposed != flip
-            return cls(weight._decode, shape, weight.dtype, weight.device, transposed)
+            with torch.inference_mode(weight.is_inference()):  # A view is of its base's kind.
+                return cls(weight._decode, shape, weight.dtype, weight.device, transposed)
         for index, argument in enumerate(func._schema.arguments):
             if argument.alias_info and argument.alias_info.is_write:
                 written = args[index] if index < len(args) else kwargs.get(argument.name)

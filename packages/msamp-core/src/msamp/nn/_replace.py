@@ -124,7 +124,8 @@ def _heads(model: nn.Module) -> set[nn.Module]:
         or name.rpartition(".")[2] in _HEAD_NAMES
         or any(parameter in embeddings for parameter in layer.parameters())
     }
-    if heads or len(linears) < 2:
+    matrices = sum(parameter.dim() > 1 for parameter in model.parameters())
+    if heads or not linears or max(len(linears), matrices) < 2:
         return heads
     # Otherwise it is the last one, unless that belongs to a stack of blocks.
     *_, last = linears.values()

@@ -179,7 +179,7 @@ class LBAdam(Optimizer):
         def decode(_: Optimizer, saved: StateDict) -> None:
             keys = (key for group in saved["param_groups"] for key in group["params"])
             for key, (parameter, _group) in zip(keys, self._parameters(), strict=True):
-                if key in saved["state"] and wants_real(parameter):
+                if saved["state"].get(key) and wants_real(parameter):
                     saved["state"][key] = _state.with_real_moments(saved["state"][key], parameter)
 
         with self.register_state_dict_post_hook(decode, prepend=True):

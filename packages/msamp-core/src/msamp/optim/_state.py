@@ -43,8 +43,12 @@ def real(name: str, entry: Any, parameter: Tensor) -> Tensor:
 
 
 def with_real_moments(state: Mapping[str, Any], parameter: Tensor) -> dict[str, Any]:
-    """Return the state as torch's Adam holds it."""
-    return {k: real(k, v, parameter) if k in NAMES else v for k, v in state.items()}
+    """Return a copy of the state as torch's Adam holds it.
+
+    The step is copied too: loading into a shared one would age moments that stay as they were.
+    """
+    moments = {name: real(name, state[name], parameter) for name in NAMES}
+    return {**state, **moments, "step": _counter(state["step"])}
 
 
 def loaded(saved: Mapping[str, Any], parameter: Tensor, group: Mapping[str, Any]) -> dict[str, Any]:
