@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from subprocess import PIPE
 
 import pytest
 
@@ -17,15 +18,15 @@ TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0
 def python(*words, ranks=None, with_logs=False):
     """Return what Python prints, or what `ranks` of them do under torchrun."""
     launcher = (*TORCHRUN, f"--nproc-per-node={ranks}") if ranks else ()
-    done = _run(sys.executable, *launcher, *words)
-    return done.stdout + done.stderr if with_logs else done.stdout
+    printed, logged = _run(sys.executable, *launcher, *words)
+    return printed + logged if with_logs else printed
 
 
 def behind_a_link(layout, *words):
     """Run Python on nodes whose link counts bytes. Return the JSON objects that it prints."""
     if not _has_links():
         pytest.skip("slow-link needs root, iproute2 and network namespaces")
-    printed, found = _run(SLOW_LINK, "none", layout, sys.executable, *words).stdout, []
+    printed, found = _run(SLOW_LINK, "none", layout, sys.executable, *words)[0], []
     for line in printed.splitlines():
         while line.startswith("{"):  # Two ranks may print before either ends its line.
             value, end = json.JSONDecoder().raw_decode(line)
@@ -35,9 +36,13 @@ def behind_a_link(layout, *words):
 
 
 def _run(*command):
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=250)
-    assert done.returncode == 0, done.stderr
-    return done
+    with subprocess.Popen(command, cwd=ROOT, stdout=PIPE, stderr=PIPE, text=True) as process:
+        try:
+            printed, logged = process.communicate(timeout=250)
+        finally:
+            process.terminate()  # A launcher that is killed would leave its ranks behind.
+    assert process.returncode == 0, logged
+    return printed, logged
 
 
 @functools.cache

@@ -108,22 +108,29 @@ def test_bytes_between_nodes_follow_the_cost_model(ranks, nodes):
 
 
 def _training():
-    corpus = gpt.Corpus(gpt.read_text(None, 16), 16, torch.device("cpu"))
+    text = gpt.read_text(None, 16)
+    corpus = gpt.Corpus(text, 16, torch.device("cpu"))
+
+    def weights(model):
+        # The head's rows for bytes that never occur have next to no gradient. Adam blows that up,
+        # alike in all of them, so they would count one chance difference 150 times.
+        named = dict(model.module.named_parameters())
+        named["head.weight"] = named["head.weight"][sorted(set(text))]
+        return torch.cat([weight.detach().flatten() for weight in named.values()])
 
     def trained(fp8):
         torch.manual_seed(0)
         model = DistributedDataParallel(gpt.GPT(width=64, depth=1, context=16))
         if fp8:
             model.register_comm_hook(FP8HookState(), fp8_compress_hook)
-        weights = torch.nn.utils.parameters_to_vector
-        start, order = weights(model.parameters()), torch.Generator().manual_seed(dist.get_rank())
+        start, order = weights(model), torch.Generator().manual_seed(dist.get_rank())
         optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
         for _ in range(200):
             optimizer.zero_grad()
             model(corpus.batch(4, order)).backward()
             optimizer.step()
         with torch.no_grad():
-            return weights(model.parameters()) - start, model.module(corpus.held_out[:256]).item()
+            return weights(model) - start, model.module(corpus.held_out[:256]).item()
 
     (exact, exact_loss), (moved, loss) = trained(False), trained(True)
     assert_replicated(moved)

@@ -35,13 +35,17 @@ def test_little_over_a_byte_a_value_leaves_a_node_of_two_ranks():
 
 
 CUT = """
-import datetime, os, subprocess, torch, torch.distributed as dist, msamp
+import datetime, os, pathlib, subprocess, sys, time, torch, torch.distributed as dist, msamp
 dist.init_process_group("gloo")
 dist.barrier()
 group = dist.new_group(timeout=datetime.timedelta(seconds=5))
 x = torch.ones(1 << 20)
 msamp.distributed.all_reduce(x, group=group)
-dist.barrier()
+# They meet in a folder: a cut could strand a rank that has yet to leave a barrier on the network.
+folder = pathlib.Path(sys.argv[1])
+(folder / os.environ["RANK"]).touch()
+while len(os.listdir(folder)) < 4:
+    time.sleep(0.01)
 if dist.get_rank() == 3:
     subprocess.run(["ip", "link", "set", os.environ["LINK_DEV"], "down"], check=True)
 try:
@@ -51,5 +55,5 @@ except RuntimeError as error:
 """
 
 
-def test_a_cut_link_raises_on_every_rank_by_the_groups_time_out():
-    assert behind_a_link("2x2", "-c", CUT) == [{"gave up": 0}] * 4
+def test_a_cut_link_raises_on_every_rank_by_the_groups_time_out(tmp_path):
+    assert behind_a_link("2x2", "-c", CUT, tmp_path) == [{"gave up": 0}] * 4
