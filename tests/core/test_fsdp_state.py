@@ -131,7 +131,7 @@ def test_a_kept_weight_serves_inference_mode(ranks):
 
 
 def _fp8_matmul():
-    x = normal(16, 256)
+    x = torch.cat([normal(8, 256), -normal(8, 256)])  # A mean would meet the unrounded weight.
     model = runs.shard(_two_layers(gemm=True), 2, replace=False)
     return error(model(x), _two_layers(gemm=True)(x))
 

@@ -44,12 +44,13 @@ def _mlp():
 def test_operands_are_rounded_to_e4m3_and_gradients_to_e5m2(batch, inputs, outputs):
     layer, x = FP8Linear(inputs, outputs, gemm=True), normal(*batch, inputs)
     grad = normal(*batch, outputs, seed=1).reshape(-1, outputs)
-    x8, weight8 = (msamp.cast(t, Dtypes.kfloat8_e4m3).float() for t in (x, layer.weight))
+    mean = x.view(-1, inputs).mean(dim=0).nan_to_num()  # An empty batch has none.
+    x8, weight8 = (msamp.cast(t, Dtypes.kfloat8_e4m3).float() for t in (x - mean, layer.weight))
     grad8 = msamp.cast(grad, Dtypes.kfloat8_e5m2).float()
     expected = (
-        F.linear(x8, weight8, layer.bias),
+        F.linear(x8, weight8) + F.linear(mean, layer.weight, layer.bias),
         (grad8 @ weight8).view(x.shape),
-        grad8.t() @ x8.view(-1, inputs),
+        grad8.t() @ x8.view(-1, inputs) + torch.outer(grad.sum(dim=0), mean),
         grad.sum(dim=0),
     )
     torch.testing.assert_close(_pass(layer, x), expected)
@@ -63,6 +64,16 @@ def test_the_error_is_bounded_at_any_scale(size):
     errors = [error(*pair) for pair in zip(_pass(layer, x), _pass(exact, x), strict=True)]
     assert 0.01 < errors[0] < 0.045
     assert max(errors[1:3]) < 0.07
+
+
+def test_what_all_rows_share_costs_no_precision():
+    exact = nn.Linear(128, 96)
+    layer, x = LinearReplacer.replace(copy.deepcopy(exact), gemm=True), normal(64, 128)
+    shifted = x + 100 * normal(128, seed=2)
+    for ours, theirs, plain in zip(
+        *map(_pass, (layer, exact, exact), (shifted, shifted, x)), strict=True
+    ):
+        assert (ours - theirs).norm() < 0.07 * plain.norm()
 
 
 @pytest.mark.parametrize("gemm", ["auto", False])
@@ -111,7 +122,7 @@ def test_only_the_activation_is_saved_and_backward_frees_it(gemm, itemsize):
     layer, saved = LinearReplacer.replace(nn.Linear(64, 48), Dtypes.kbfloat16, gemm=gemm), []
 
     def pack(tensor):
-        if tensor is not layer.weight and tensor.numel() > 1:
+        if tensor is not layer.weight and tensor.dim() > 1:  # Not scales, or the mean.
             tensor = tensor.detach()
             saved.append((weakref.ref(tensor), tensor.nbytes))
         return tensor

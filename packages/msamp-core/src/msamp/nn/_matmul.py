@@ -34,8 +34,8 @@ def fp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not x.numel() or not weight.numel():
         return plain_linear(x, weight, bias)
     dtype = _autocast_dtype(x) or x.dtype
-    rows: Tensor = _Fp8Matmul.apply(x.reshape(-1, x.shape[-1]), weight, dtype)
-    return _with_bias(rows.reshape(*x.shape[:-1], weight.shape[0]), bias)
+    rows: Tensor = _Fp8Matmul.apply(x.reshape(-1, x.shape[-1]), weight, bias, dtype)
+    return rows.reshape(*x.shape[:-1], weight.shape[0])
 
 
 def plain_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -53,30 +53,44 @@ def plain_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 class _Fp8Matmul(torch.autograd.Function):
-    """Saves the input as FP8. The weight is rounded again in backward, which costs no memory."""
+    """Computes fp8(x - mean) @ fp8(weight) + (mean @ weight + bias), with the mean of x's rows.
+
+    What all rows share would otherwise use up mantissa bits, and would turn the weight's rounding
+    error into one shift of every output. As a single row it costs little to multiply exactly.
+
+    The input is saved as FP8. The weight is rounded again in backward, which costs no memory.
+    """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
-        x8 = _to_fp8(x, QType.kfloat8_e4m3)
-        ctx.save_for_backward(weight, *(x8 if ctx.needs_input_grad[1] else ()))
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        mean = x.mean(dim=0, dtype=torch.float32)
+        x8 = _to_fp8(x - mean, QType.kfloat8_e4m3)
+        ctx.save_for_backward(weight, *((*x8, mean) if ctx.needs_input_grad[1] else ()))
         ctx.x_dtype = x.dtype
-        weight8 = _to_fp8(values_of(weight), QType.kfloat8_e4m3)
-        return _product(x8, _transposed(weight8), x.shape[0], weight.shape[0], dtype)
+        values = values_of(weight)
+        weight8 = _to_fp8(values, QType.kfloat8_e4m3)
+        shift = (values * mean).sum(dim=1)  # Not a matmul, which autocast would round.
+        product = _product(x8, _transposed(weight8), x.shape[0], weight.shape[0], dtype)
+        return product + (shift if bias is None else shift + bias).to(dtype)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         weight, *saved = ctx.saved_tensors
         outputs, inputs = weight.shape
         grad8 = _to_fp8(grad, QType.kfloat8_e5m2)
+        total = grad.sum(dim=0, dtype=torch.float32)
         grad_x = grad_weight = None
         if ctx.needs_input_grad[0]:
             weight8 = _to_fp8(values_of(weight), QType.kfloat8_e4m3)
             grad_x = _product(grad8, weight8, grad.shape[0], inputs, ctx.x_dtype)
         if ctx.needs_input_grad[1]:
-            x8 = saved[0], saved[1]
-            grad_weight = _product(_transposed(grad8), x8, outputs, inputs, weight.dtype)
-        return grad_x, grad_weight, None
+            codes, scale, mean = saved
+            product = _product(_transposed(grad8), (codes, scale), outputs, inputs, weight.dtype)
+            grad_weight = torch.addcmul(product, total[:, None], mean).to(weight.dtype)
+        return grad_x, grad_weight, total if ctx.needs_input_grad[2] else None, None
 
 
 class _CastingMatmul(torch.autograd.Function):
@@ -113,14 +127,7 @@ def _product(left: Scaled, right: Scaled, rows: int, columns: int, dtype: torch.
     # A GPU wants the left matrix by rows and the right one by columns.
     by_rows, by_columns = left[0].contiguous(), right[0].t().contiguous().t()
     product = torch._scaled_mm(by_rows, by_columns, left[1], right[1], out_dtype=dtype)
-    if product.shape == (rows, columns):
-        return product
-    # A copy, since autograd forbids changing a custom function's view in place, as ReLU may.
-    return product[:rows, :columns].clone(memory_format=torch.contiguous_format)
-
-
-def _with_bias(output: Tensor, bias: Tensor | None) -> Tensor:
-    return output if bias is None else output + bias.to(output.dtype)
+    return product[:rows, :columns]
 
 
 def _autocast_dtype(x: Tensor) -> torch.dtype | None:
