@@ -150,10 +150,14 @@ def assert_replicas_agree(engine):
     assert_replicated(flat(weights(engine)))
 
 
-def share_sent(kind):
-    """The bytes sent, as a share of what the tensors' own dtype would have taken."""
+def share_sent(kind, itemsize=2):
+    """The bytes sent, as a share of what the tensors' own dtype would have taken.
+
+    The embeddings that stage 3 gathers exactly, at `itemsize` bytes a value, count on neither side.
+    """
     traffic = msamp.stats()[f"deepspeed_{kind}"]
-    return traffic["bytes_sent"] / traffic["bytes_if_exact"]
+    tables = traffic["exact"].get("embedding or head", 0) * itemsize * (dist.get_world_size() - 1)
+    return (traffic["bytes_sent"] - tables) / (traffic["bytes_if_exact"] - tables)
 
 
 def has_low_bit_state(engine):

@@ -42,7 +42,7 @@ def _against_stock(stage, level, **options):
     distance = error(flat(weights), flat(masters))
     assert distance < 0.003
     if level == "O3":
-        assert runs.share_sent("weights") < 0.55
+        assert runs.share_sent("weights", weights["up.weight"].itemsize) < 0.55
         for name in ("norm.weight", "up.bias"):
             assert_same_bits(weights[name], masters[name].to(weights[name].dtype))
     return gradients, updates, distance
@@ -195,11 +195,37 @@ def _zero_init_with_fp8_matmuls():
     assert type(engine.module.up) is msamp.nn.FP8Linear
     assert type(engine.module.down) is type(engine.module.head) is nn.Linear
     assert runs.share_sent("weights") < 0.55
-    assert msamp.stats()["deepspeed_weights"]["exact"].keys() == {"persistent", "one-dimensional"}
+    reasons = msamp.stats()["deepspeed_weights"]["exact"].keys()
+    assert reasons == {"persistent", "one-dimensional", "embedding or head"}
 
 
 def test_a_model_from_zero_init_trains_with_fp8_matmuls(ranks):
     ranks(2).run(_zero_init_with_fp8_matmuls)
+
+
+def _what_compute_sees(tied):
+    def model():
+        built = runs.Model()
+        if not tied:
+            built.head.weight = nn.Parameter(built.embed.weight.detach().clone())
+            built.get_output_embeddings = lambda: built.head
+        return built
+
+    engine, seen = build(config(3, "O3"), model), {}
+    masters = runs.weights(engine)
+    for name in ("head", "up"):
+        layer = engine.module.get_submodule(name)
+        layer.register_forward_pre_hook(
+            lambda m, _, name=name: seen.update({name: m.weight.clone()})
+        )
+    train(engine)
+    assert_same_bits(seen["head"], masters["embed.weight" if tied else "head.weight"])
+    assert 0.01 < error(seen["up"], masters["up.weight"]) < ONE_ROUNDING
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_stage_3_makes_logits_with_an_exact_weight(ranks, tied):
+    ranks(2).run(_what_compute_sees, tied)
 
 
 def _client_optimizer(kind, stage):

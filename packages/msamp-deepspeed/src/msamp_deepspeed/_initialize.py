@@ -105,7 +105,7 @@ def _enable(engine: Any, section: _config.Section) -> None:
     _gradients.enable(engine, link)
     if section.level == 3 and stage == 3:
         _sharded_weights.enable(engine, section.recipe)
-        parts.append("weights as FP8, except persistent and one-dimensional ones")
+        parts.append("weights as FP8, except embeddings, persistent and one-dimensional ones")
     elif section.level == 3 and stage:
         _flat_weights.gather_differences(engine, link)
         parts.append("weights as FP8 differences, except one-dimensional ones")

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
-from torch import Tensor
+from torch import Tensor, nn
 
 from msamp import Recipe
 from msamp.distributed import sharded
@@ -26,7 +26,7 @@ def enable(engine: Any, recipe: Recipe) -> None:
     parameters = list(engine.module.parameters())
     for parameter in parameters:
         _internals.check_sharded(parameter)
-    gatherer = _Gatherer(recipe, engine.device)
+    gatherer = _Gatherer(recipe, engine.device, _vocabulary_weights(engine.module))
     for parameter in parameters:
         gatherer.attach(parameter)
 
@@ -37,6 +37,17 @@ def enable(engine: Any, recipe: Recipe) -> None:
                 release(parameter)
 
     _internals.wrap(engine, "destroy", destroy)
+
+
+def _vocabulary_weights(model: nn.Module) -> set[Tensor]:
+    """Return the weights that may make logits: the output head, and tables it could be tied to.
+
+    Logits are small differences between large sums, which the weight's rounding error can swamp.
+    """
+    getters = (getattr(module, "get_output_embeddings", None) for module in model.modules())
+    heads = [getter() for getter in getters if getter is not None]
+    tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    return {layer.weight for layer in heads + tables if hasattr(layer, "weight")}
 
 
 def release(parameter: Any) -> None:
@@ -63,10 +74,10 @@ class _Fetch:
 
 
 class _Gatherer:
-    def __init__(self, recipe: Recipe, device: torch.device) -> None:
+    def __init__(self, recipe: Recipe, device: torch.device, vocabulary: set[Tensor]) -> None:
         # Forward and backward must see the same weights, however the fetches are batched.
         self._recipe = dataclasses.replace(recipe, rounding="nearest")
-        self._device = device
+        self._device, self._vocabulary = device, vocabulary
         self._rounded: set[int] = set()
 
     def attach(self, parameter: Any) -> None:
@@ -86,11 +97,16 @@ class _Gatherer:
         self, params: Iterable[Any], safe_mode: bool = False, quantize: bool = False
     ) -> _Fetch:
         """Start gathering parameters for compute."""
-        reasons = {
-            p: "persistent" if p.ds_persist else _layout.why_exact(p.ds_shape) for p in params
-        }
+        reasons = {parameter: self._why_exact(parameter) for parameter in params}
         self._rounded.update(p.ds_id for p, reason in reasons.items() if reason is None)
         return self._start(reasons)
+
+    def _why_exact(self, parameter: Any) -> str | None:
+        if parameter.ds_persist:
+            return "persistent"
+        if parameter in self._vocabulary:
+            return "embedding or head"
+        return _layout.why_exact(parameter.ds_shape)
 
     def _before_reading(self, parameters: list[Any], async_op: bool) -> None:
         """Gather exactly what compute has left rounded, which DeepSpeed would take as it is."""
