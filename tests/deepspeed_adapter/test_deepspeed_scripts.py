@@ -18,3 +18,11 @@ def test_the_trainer_example_learns_with_only_the_flag(tmp_path):
     before, after = (load_file(folder / "model.safetensors") for folder in (start, tuned))
     name = "transformer.h.0.mlp.c_fc.weight"
     assert 0 < error(after[name], before[name].to(after[name].dtype)) < 0.05
+
+
+def test_the_convergence_benchmark_tells_o3_from_the_damaged_control():
+    options = "--steps=30", "--seeds=1", "--only", "O3, ZeRO 2", "damaged control"
+    printed = python("benchmarks/convergence.py", *options, ranks=2)
+    _, o3, damaged = map(float, re.findall(r"\| ([+-][\d.]+)% \|", printed))
+    assert abs(o3) < 0.25
+    assert damaged > 2.5
