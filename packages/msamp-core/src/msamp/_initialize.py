@@ -103,7 +103,7 @@ def _check_operands(model: object, optimizer: object, level: str) -> None:
         if not hasattr(DistributedDataParallel, name):
             raise RuntimeError(
                 f"initialize needs DistributedDataParallel.{name}, which torch {torch.__version__} "
-                "lacks. It is tested with torch 2.13"
+                "lacks. It is tested with torch 2.11 to 2.16"
             )
 
 

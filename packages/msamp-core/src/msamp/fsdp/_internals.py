@@ -13,7 +13,7 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 from msamp.fsdp._policy import FULL_PARAMETERS, Users
 
-_TESTED = f"msamp.fsdp is tested with torch 2.11 and 2.13, but this is {torch.__version__}"
+_TESTED = f"msamp.fsdp is tested with torch 2.11 to 2.16, but this is {torch.__version__}"
 
 try:
     from torch.distributed.fsdp._common_utils import HandleTrainingState
