@@ -1,6 +1,7 @@
 """The parameter gather as differences: masters, replicas and checkpoints."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -96,7 +97,14 @@ def _sharded_state(run, loading):
         "dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True),
     }
     state = {"model": run.gpt.sharded_state_dict(metadata=metadata)}
-    optimizer = run.optimizer.sharded_state_dict(state, is_loading=loading, metadata=metadata)
+    (inner,) = run.optimizer.chained_optimizers
+    read = inner._get_main_param_and_optimizer_states
+
+    def without_step(param):  # megatron-core 0.15 cannot describe the step of a torch Adam.
+        return {key: value for key, value in read(param).items() if key != "step"}
+
+    with mock.patch.object(inner, "_get_main_param_and_optimizer_states", without_step):
+        optimizer = run.optimizer.sharded_state_dict(state, is_loading=loading, metadata=metadata)
     return state | {"optimizer": optimizer}
 
 
@@ -128,9 +136,8 @@ def _load(run, checkpoint):
     assert places == [(t.key, t.global_shape, t.global_offset, t.replica_id) for t in tensors]
     run.optimizer.load_state_dict(copy.deepcopy(settings))
     for state in optimizer.optimizer.state.values():
-        state["step"] = state[
-            "step"
-        ].clone()  # Megatron loads one tensor, which all would count up.
+        # Megatron loads one tensor, which all would count up.
+        state["step"] = state["step"].clone()
     tensors = _tensors(_sharded_state(run, loading=False))
     for tensor, value in reversed(list(zip(tensors, values, strict=True))):
         tensor.data.detach().copy_(value)

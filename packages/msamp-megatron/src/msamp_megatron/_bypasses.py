@@ -13,7 +13,7 @@ from msamp_megatron._tensor_parallel import is_transformer_engine_linear
 
 
 def refuse_data_parallel(ddp: Any) -> None:
-    if ddp.ddp_config.reduce_scatter_with_fp32_accumulation:
+    if getattr(ddp.ddp_config, "reduce_scatter_with_fp32_accumulation", False):
         raise ValueError(
             "reduce_scatter_with_fp32_accumulation bypasses FP8. Switch it off, since FP8 "
             "gradients are summed in float32 anyway, or pass data_parallel=False"
