@@ -9,7 +9,7 @@ from checks import TWO_ROUNDINGS, assert_replicated, assert_same_bits, error, no
 from torch.distributed import ReduceOp
 
 import msamp
-from msamp.distributed import FP8Group, _stock, sharded
+from msamp.distributed import FP8Group, _channels, _stock, sharded
 
 each_layout = pytest.mark.parametrize(
     "nodes", [(0, 0), (0, 0, 0), (0, 0, 1, 1)], ids=["2", "3", "2x2"]
@@ -176,3 +176,14 @@ def _differences():
 @each_layout
 def test_differences_keep_replicas_at_the_masters(ranks, nodes):
     ranks(nodes=nodes).run(_differences)
+
+
+def _no_tensors():
+    group = dist.new_group()
+    assert sharded.all_reduce([], group=group, async_op=True).result() == []
+    assert group not in _channels._channels  # The CPU's channel would fail on an NCCL group.
+    dist.destroy_process_group(group)
+
+
+def test_a_call_with_no_tensors_sends_nothing(ranks):
+    ranks(2).run(_no_tensors)

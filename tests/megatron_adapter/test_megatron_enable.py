@@ -1,6 +1,7 @@
 """What `enable_fp8` converts, what it leaves exact, and what it refuses."""
 
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -108,6 +109,13 @@ def _warnings_and_errors():
         with pytest.warns(UserWarning, match="enable_fp8") as caught:
             enable_fp8(run.gpt)
         assert "a GPTModel is not Megatron's DistributedDataParallel" in str(caught[0].message)
+        with (
+            mock.patch.object(
+                run.model.bucket_groups[0], "num_optimizer_shards", None, create=True
+            ),
+            pytest.raises(ValueError, match="layer-wise"),
+        ):
+            enable_fp8(run.model)
         run.model.ddp_config.reduce_scatter_with_fp32_accumulation = True
         with pytest.raises(ValueError, match="reduce_scatter_with_fp32_accumulation"):
             enable_fp8(run.model)

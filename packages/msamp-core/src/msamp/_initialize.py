@@ -1,35 +1,19 @@
-"""`msamp.initialize`, and its uses of DistributedDataParallel's private names."""
+"""`msamp.initialize`: one call for a model, its optimizer and its DDP wrapper."""
 
-import warnings
-import weakref
 from typing import Any, TypeVar
 
-import torch
-import torch.distributed as dist
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from msamp._formats import Dtypes
-from msamp.ddp import FP8HookState, fp8_compress_hook
+from msamp.ddp import _wrappers
 from msamp.nn import LinearReplacer
-from msamp.nn._linear import Gemm, runs_while_compiling
+from msamp.nn._linear import Gemm
 from msamp.nn._replace import is_linear
 from msamp.optim import _convert, _shards
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _Optimizer = TypeVar("_Optimizer", bound=Optimizer | None)
-
-_HOOK_LINE = "ddp.register_comm_hook(msamp.ddp.FP8HookState(), msamp.ddp.fp8_compress_hook)"
-_DDP_NAMES = (
-    "_get_active_ddp_module",
-    "_get_ddp_logging_data",
-    "_remove_autograd_hooks",
-    "_build_debug_param_to_name_mapping",
-    "_ddp_init_helper",
-)
-
-_seen: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
 
 def initialize(
@@ -67,13 +51,10 @@ def initialize(
     if convert is not None:
         convert()
 
-    wrappers = [m for m in model.modules() if isinstance(m, DistributedDataParallel)]
-    _seen.clear()  # A wrapper that is out of sight here may have to follow the new dtypes too.
-    for ddp in wrappers:
-        _exchange_in_fp8(ddp)
-    if not wrappers and _watch_for_ddp not in model._forward_pre_hooks.values():
+    wrapped = _wrappers.hook_those_in(model)
+    if not wrapped and _watch_for_ddp not in model._forward_pre_hooks.values():
         model.register_forward_pre_hook(_watch_for_ddp)
-        _check_at_first_backward(model)
+        _wrappers.check_at_first_backward(model)
     return model, optimizer
 
 
@@ -99,12 +80,7 @@ def _check_operands(model: object, optimizer: object, level: str) -> None:
         )
     if level == "O2" and any(map(_shards.is_sharded, model.parameters())):
         raise ValueError("O2 cannot change the dtype of a model that is sharded: see msamp.fsdp")
-    for name in _DDP_NAMES:
-        if not hasattr(DistributedDataParallel, name):
-            raise RuntimeError(
-                f"initialize needs DistributedDataParallel.{name}, which torch {torch.__version__} "
-                "lacks. It is tested with torch 2.11 to 2.16"
-            )
+    _wrappers.check()
 
 
 def _layers_of_other_optimizers(model: nn.Module, optimizer: Optimizer | None) -> set[nn.Module]:
@@ -120,69 +96,8 @@ def _is_transformer_engine(name: str, module: nn.Module) -> bool:
 
 
 def _watch_for_ddp(module: nn.Module, args: object) -> None:
-    """A forward pre-hook: the first forward is when a model learns that DDP has wrapped it."""
-    _find_running_ddp()
+    """A forward pre-hook: the first forward is when a model learns that DDP has wrapped it.
 
-
-@runs_while_compiling
-def _find_running_ddp() -> None:
-    ddp = DistributedDataParallel._get_active_ddp_module()
-    if ddp is not None:
-        _exchange_in_fp8(ddp)
-
-
-def _check_at_first_backward(model: nn.Module) -> None:
-    """Warn if no wrapper has been found by then.
-
-    The forward hook cannot: a direct call of `forward` skips it, and so does a cached graph.
+    Pickled models name this function, so it keeps its name and its module.
     """
-
-    def check(parameter: torch.Tensor) -> None:
-        if dist.is_initialized() and dist.get_world_size() > 1:
-            for handle in handles:
-                handle.remove()
-            if not any(parameter is known for ddp in _seen for known in ddp.parameters()):
-                _warn(
-                    "this model is training outside DistributedDataParallel's forward, or its "
-                    "forward hooks have not run. Unless its wrapper has the hook already"
-                )
-
-    trained = (parameter for parameter in model.parameters() if parameter.requires_grad)
-    handles = [parameter.register_post_accumulate_grad_hook(check) for parameter in trained]
-
-
-def _exchange_in_fp8(ddp: Any) -> None:
-    if ddp in _seen:
-        return
-    _seen.add(ddp)
-    _follow_dtypes(ddp)
-    hook = ddp._get_ddp_logging_data().get("comm_hook")  # It knows the built-in hooks too.
-    if not hook:
-        ddp.register_comm_hook(FP8HookState(ddp.process_group), fp8_compress_hook)
-    elif hook != fp8_compress_hook.__qualname__:
-        _warn(f"DistributedDataParallel already has the communication hook {hook}. In its place")
-
-
-def _warn(reason: str) -> None:
-    message = f"msamp does not exchange gradients in FP8: {reason}, add\n    {_HOOK_LINE}"
-    warnings.warn(message, stacklevel=2)
-
-
-def _follow_dtypes(ddp: Any) -> None:
-    """Make DDP's buckets anew, as unpickling does, if the weights have been cast since."""
-    build = getattr(ddp, "_build_params_for_reducer", None) or ddp._build_parameters_for_reducer
-    parameters, sparse = build()
-    if ddp._get_ddp_logging_data()["total_parameter_size_bytes"] == sum(
-        p.nbytes for p in parameters
-    ):
-        return
-    ddp._remove_autograd_hooks()
-    names = ddp._build_debug_param_to_name_mapping(parameters)
-    ddp._ddp_init_helper(parameters, sparse, names, ddp.static_graph)
-    ddp._has_rebuilt_buckets = False
-    if ddp.static_graph:
-        ddp.static_graph = False  # Or the next line would do nothing.
-        ddp._set_static_graph()
-    hooks, ddp._comm_hooks = ddp._comm_hooks, []
-    for hook, state in hooks:
-        ddp.register_comm_hook(state, hook)
+    _wrappers.hook_the_running_one()
