@@ -129,20 +129,24 @@ def _training():
             optimizer.zero_grad()
             model(corpus.batch(4, order)).backward()
             optimizer.step()
+        # From all over the text: the held-out end is an easier passage in some Python versions.
+        sample = corpus.batch(1024, torch.Generator().manual_seed(99))
         with torch.no_grad():
-            return weights(model) - start, model.module(corpus.held_out[:256]).item()
+            losses = [model.module(windows).item() for windows in (corpus.held_out[:256], sample)]
+        return weights(model) - start, losses
 
-    (exact, exact_loss), (moved, loss) = trained(False), trained(True)
+    (exact, exact_losses), (moved, losses) = trained(False), trained(True)
     assert_replicated(moved)
     assert msamp.stats()["ddp"]["bytes_sent"] < 0.55 * msamp.stats()["ddp"]["bytes_if_exact"]
-    return error(moved, exact), loss, exact_loss
+    return error(moved, exact), losses, exact_losses
 
 
 def test_200_steps_on_two_nodes_track_the_exact_run(ranks):
-    distance, loss, exact_loss = ranks(nodes=(0, 0, 1, 1)).run(_training)[0]
+    distance, losses, exact_losses = ranks(nodes=(0, 0, 1, 1)).run(_training)[0]
+    print(distance, losses)
     assert 0 < distance < 0.03  # Of the way that the weights have come.
-    assert loss == pytest.approx(exact_loss, rel=0.0025)
-    assert loss < 2.6
+    assert losses == pytest.approx(exact_losses, rel=0.0025)
+    assert losses[1] < 2.6
 
 
 def resources():
