@@ -8,8 +8,9 @@ CORE = packages/msamp-core
 demo: $(VENV)/.core
 	$(VENV)/bin/msamp demo
 
+# Two environments at a time: installing, compiling and importing each use one core.
 test: $(VENV)/.tox
-	$(VENV)/bin/tox run $(if $(ENVS),-e $(ENVS))
+	$(VENV)/bin/tox run-parallel --parallel 2 --parallel-live $(if $(ENVS),-e $(ENVS))
 
 matrix: $(VENV)/.tox
 	$(VENV)/bin/tox run -m matrix
