@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import msamp
-from msamp._cli import launch
+from msamp._bench import launch
 
 Curves = dict[str, list[dict[int, float]]]
 """For each method and seed, the held-out loss by step."""

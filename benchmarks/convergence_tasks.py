@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from msamp._cli import gpt
+from msamp._bench import gpt
 
 CONTEXT = 64
 DISTILGPT2 = "distilbert/distilgpt2"

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from torch import nn
 
 import msamp_deepspeed
-from msamp._cli.timing import OURS, Race, counted_bytes, measure
+from msamp._bench.timing import OURS, Race, counted_bytes, measure
 
 
 class Branches(nn.Module):

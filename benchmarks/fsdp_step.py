@@ -17,8 +17,8 @@ from torch.distributed import fsdp
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 import msamp
-from msamp._cli.gpt import GPT, VOCABULARY, Block
-from msamp._cli.timing import OURS, Race, counted_bytes, measure
+from msamp._bench.gpt import GPT, VOCABULARY, Block
+from msamp._bench.timing import OURS, Race, counted_bytes, measure
 
 CPU = torch.device("cpu")
 

@@ -14,7 +14,7 @@ import warnings
 import torch
 import torch.distributed as dist
 
-from msamp._cli.timing import OURS, Race, counted_bytes, measure
+from msamp._bench.timing import OURS, Race, counted_bytes, measure
 
 with warnings.catch_warnings(action="ignore"):  # It names each accelerator library that is missing.
     from megatron.core import parallel_state

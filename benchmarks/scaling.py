@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 import msamp
-from msamp._cli import launch
-from msamp._cli.timing import OURS, Race, measure
+from msamp._bench import launch
+from msamp._bench.timing import OURS, Race, measure
 
 
 def resident(field: str) -> int:

@@ -153,7 +153,7 @@ template <class L, class P, class M, class S>
 void adam_blocks(const AdamJob& job, int64_t begin, int64_t end, float* tile) {
   for (int64_t at = begin; at < end; at += kMomentBlock) {
     const int64_t count = smaller(kMomentBlock, end - at);
-    const Strip gradient = load_strip<L>(job.gradient, {}, at, count, tile);
+    const Strip gradient = load_strip<L>(job.gradient, at, count, tile);
     prefetch_ahead(job.gradient.data, gradient.next_itemsize, at);
     prefetch_ahead(job.parameter.data, sizeof(P), at);
     prefetch_ahead(job.exp_avg.data, sizeof(M), at);

@@ -19,6 +19,7 @@ namespace {
 using ValuesArg = std::tuple<uintptr_t, int>;
 using CodedArg = std::tuple<uintptr_t, uintptr_t, int64_t, int64_t, int64_t, int, int64_t>;
 using MomentArg = std::tuple<uintptr_t, uintptr_t, int>;
+using StageArg = std::tuple<int, int64_t, int64_t, int64_t, float, float, float, float, bool>;
 using SeedArg = std::optional<uint32_t>;
 
 Values values_from(const ValuesArg& arg) {
@@ -48,24 +49,37 @@ Rounding rounding_from(SeedArg seed) { return {seed.has_value(), seed.value_or(0
 // A kernel that computes no scale may be cut anywhere; this keeps the cuts on cache lines.
 constexpr int64_t kAnyBlock = 64;
 
-void encode(const std::string& isa, int threads, int64_t count, ValuesArg values, ValuesArg minus,
-            CodedArg target, SeedArg seed, bool keep_scales) {
-  const EncodeJob job{values_from(values), values_from(minus), coded_from(target),
-                      rounding_from(seed), keep_scales};
+void encode(const std::string& isa, int threads, int64_t count, ValuesArg values, CodedArg target,
+            SeedArg seed, bool keep_scales) {
+  const EncodeJob job{values_from(values), coded_from(target), rounding_from(seed), keep_scales};
   run(kernels_for(isa).encode, job, count, keep_scales ? kAnyBlock : job.target.block_size,
       threads);
 }
 
 void decode(const std::string& isa, int threads, int64_t count, CodedArg source, float weight,
-            ValuesArg target, bool add) {
-  const DecodeJob job{coded_from(source), weight, values_from(target), add};
+            ValuesArg target) {
+  const DecodeJob job{coded_from(source), weight, values_from(target), false};
   run(kernels_for(isa).decode, job, count, kAnyBlock, threads);
 }
 
-void recode(const std::string& isa, int threads, int64_t count, CodedArg source, float weight,
-            CodedArg target, SeedArg seed) {
-  const RecodeJob job{coded_from(source), weight, coded_from(target), rounding_from(seed)};
-  run(kernels_for(isa).recode, job, count, job.target.block_size, threads);
+// The threads share the segments as if they lay end to end.
+void transcode(const std::string& isa, int threads, uintptr_t table, int64_t length,
+               StageArg settings, uintptr_t addresses, uintptr_t scratch, SeedArg seed) {
+  const auto kernel = kernels_for(isa).transcode;
+  const Stage stage = std::apply(
+      [](int format, auto... rest) { return Stage{static_cast<Format>(format), rest...}; },
+      settings);
+  const auto* const segments = reinterpret_cast<const Segment*>(table);
+  const int64_t block_size = stage.block_size ? stage.block_size : kAnyBlock;
+  int64_t count = 0;
+  for (int64_t index = 0; index < length; ++index) count += segments[index].numel;
+  in_parallel(count, block_size, threads, [&](int64_t begin, int64_t end, float* tile) {
+    for (int64_t index = 0, at = 0; index < length && at < end; at += segments[index++].numel) {
+      const SegmentJob job{stage, segments[index], reinterpret_cast<const uintptr_t*>(addresses),
+                           scratch, rounding_from(seed)};
+      run_blocks(kernel, job, job.segment.numel, block_size, begin - at, end - at, tile);
+    }
+  });
 }
 
 void adam(const std::string& isa, int threads, int64_t count, ValuesArg parameter,
@@ -88,6 +102,6 @@ PYBIND11_MODULE(_C, module) {
   module.def("instruction_sets", &msamp::instruction_sets);
   module.def("encode", &msamp::encode, without_gil);
   module.def("decode", &msamp::decode, without_gil);
-  module.def("recode", &msamp::recode, without_gil);
+  module.def("transcode", &msamp::transcode, without_gil);
   module.def("adam", &msamp::adam, without_gil);
 }

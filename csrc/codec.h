@@ -1,4 +1,4 @@
-// Encode, decode and decode-sum-encode, for any set of lanes.
+// Encode and decode, for any set of lanes.
 //
 // The arithmetic is that of msamp/_kernels/reference.py, operation for operation.
 #pragma once
@@ -66,11 +66,14 @@ inline uint32_t amax_bits(const float* values, int64_t count) {
   return amax;
 }
 
+// Just under float32's limit, which leaves an average room for its rounding errors.
+constexpr float kDecodedCeiling = 0x1.ff8p127f;
+
 // The scale that maps a block's amax to the format's largest value, or NaN for a non-finite one.
 template <class Fmt>
 inline float block_scale(uint32_t amax) {
-  // The ceiling leaves an average room for its rounding errors. The floor keeps 1 / scale finite.
-  const float scale = Scalar::floats(Scalar::min(amax, Scalar::bits(0x1.ff8p127f))) / Fmt::kMax;
+  // The floor keeps 1 / scale finite.
+  const float scale = Scalar::floats(Scalar::min(amax, Scalar::bits(kDecodedCeiling))) / Fmt::kMax;
   const uint32_t floored = Scalar::max(Scalar::bits(scale), Scalar::bits(FLT_MIN));
   return Scalar::floats(amax < kInfinityBits ? floored : kNanBits);
 }
@@ -86,6 +89,14 @@ inline Code<typename L::U> round_scaled(typename L::F scaled, uint32_t index) {
   }
 }
 
+// Rounds a scale up to a power of two, as `power_of_two_scale` does. NaN stays NaN.
+template <class Fmt>
+inline float power_of_two_above(float scale) {
+  const uint32_t least = Scalar::bits(scale * Fmt::kMax / Fmt::kMax);
+  const uint32_t power = (Scalar::max(least, Scalar::bits(FLT_MIN)) + 0x007FFFFFu) & kInfinityBits;
+  return scale == scale ? Scalar::floats(power) : scale;
+}
+
 // Values [at, at + count) of a run, widened to float32 and small enough to stay in the L1 cache.
 struct Strip {
   const float* values;
@@ -98,7 +109,8 @@ struct Strip {
 // Encodes a strip of whole blocks, with a new scale for each. Taking the blocks through each step
 // together lets their reductions and divisions overlap.
 template <class L, class Fmt>
-void encode_strip(const Strip strip, const Coded target, const Rounding rounding) {
+void encode_strip(const Strip strip, const Coded target, const Rounding rounding,
+                  bool power_of_two = false) {
   const int64_t size = target.block_size;
   float* const scales = target.scales + strip.at / size;
   uint32_t amax[kStripBlocks] = {};
@@ -108,6 +120,7 @@ void encode_strip(const Strip strip, const Coded target, const Rounding rounding
   }
   for (int64_t block = 0; block < kStripBlocks; ++block) {
     scale[block] = block_scale<Fmt>(amax[block]);
+    if (power_of_two) scale[block] = power_of_two_above<Fmt>(scale[block]);
     factor[block] = 1.0f / scale[block];
   }
   for (int64_t block = 0, at = 0; at < strip.count; ++block, at += size) {
@@ -132,7 +145,7 @@ void encode_strip(const Strip strip, const Coded target, const Rounding rounding
 
 // Encodes with the scales that the target has. They cannot show an overflow, so the codes do.
 template <class L, class Fmt, bool Stochastic>
-void encode_strip_with_scales(const Strip strip, const Coded target, uint32_t seed) {
+void encode_with_scales(const Strip strip, const Coded target, uint32_t seed) {
   prefetch(strip.next, strip.count * strip.next_itemsize);
   const auto encode_block = [=](int64_t block, int64_t at, int64_t count) {
     const float* const values = strip.values + (at - strip.at);
@@ -151,9 +164,16 @@ void encode_strip_with_scales(const Strip strip, const Coded target, uint32_t se
   for_blocks(target.block_size, strip.at, strip.at + strip.count, encode_block);
 }
 
-// Returns values - minus as a strip: in `tile`, unless they are float32 already.
+template <class L, class Fmt>
+void encode_strip_with_scales(const Strip strip, const Coded target, const Rounding rounding) {
+  const auto encode =
+      rounding.stochastic ? encode_with_scales<L, Fmt, true> : encode_with_scales<L, Fmt, false>;
+  encode(strip, target, rounding.seed);
+}
+
+// Returns values as a strip: in `tile`, unless they are float32 already.
 template <class L>
-Strip load_strip(Values values, Values minus, int64_t at, int64_t count, float* tile) {
+Strip load_strip(Values values, int64_t at, int64_t count, float* tile) {
   Strip strip{tile, at, count};
   with_values(values, [&](const auto* all) {
     const auto* const from = all + at;
@@ -166,13 +186,6 @@ Strip load_strip(Values values, Values minus, int64_t at, int64_t count, float* 
                    [=](auto lanes, int64_t i) { lanes.store(tile + i, lanes.load(from + i)); });
     }
   });
-  if (minus.data == nullptr) return strip;
-  with_values(minus, [=](const auto* all) {
-    for_lanes<L>(count, [=](auto lanes, int64_t i) {
-      lanes.store(tile + i, lanes.load(strip.values + i) - lanes.load(all + at + i));
-    });
-  });
-  strip.values = tile;
   return strip;
 }
 
@@ -203,15 +216,13 @@ template <class L>
 void encode(const EncodeJob& job, int64_t begin, int64_t end, float* tile) {
   const int64_t size = job.keep_scales ? kStripValues : strip_size(job.target.block_size);
   for (int64_t at = begin; at < end; at += size) {
-    const Strip strip = load_strip<L>(job.values, job.minus, at, smaller(size, end - at), tile);
+    const Strip strip = load_strip<L>(job.values, at, smaller(size, end - at), tile);
     with_format(job.target.format, [&](auto format) {
       using Fmt = decltype(format);
-      if (!job.keep_scales) {
-        encode_strip<L, Fmt>(strip, job.target, job.rounding);
-      } else if (job.rounding.stochastic) {
-        encode_strip_with_scales<L, Fmt, true>(strip, job.target, job.rounding.seed);
+      if (job.keep_scales) {
+        encode_strip_with_scales<L, Fmt>(strip, job.target, job.rounding);
       } else {
-        encode_strip_with_scales<L, Fmt, false>(strip, job.target, job.rounding.seed);
+        encode_strip<L, Fmt>(strip, job.target, job.rounding);
       }
     });
   }
@@ -238,18 +249,6 @@ void decode(const DecodeJob& job, int64_t begin, int64_t end, float* tile) {
     with_values(job.target, [&](auto* target) {
       decode_into<L, decltype(format)>(job, target, begin, end, tile);
     });
-  });
-}
-
-template <class L>
-void recode(const RecodeJob& job, int64_t begin, int64_t end, float* tile) {
-  with_format(job.source.format, [&](auto format) {
-    const int64_t size = strip_size(job.target.block_size);
-    for (int64_t at = begin; at < end; at += size) {
-      const int64_t count = smaller(size, end - at);
-      sum_rows<L, decltype(format)>(job.source, job.weight, at, at + count, tile);
-      encode_strip<L, decltype(format)>({tile, at, count}, job.target, job.rounding);
-    }
   });
 }
 

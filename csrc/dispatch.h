@@ -16,28 +16,42 @@ std::vector<std::string> instruction_sets();
 // Throws std::invalid_argument unless `name` is one of `instruction_sets()`.
 const Kernels& kernels_for(const std::string& name);
 
-// Runs `kernel` over [0, count), giving each thread whole blocks and a tile of its own.
-template <class Job>
-void run(void (*kernel)(const Job&, int64_t, int64_t, float*), const Job& job, int64_t count,
-         int64_t block_size, int threads) {
+// Cuts [0, count) into a share for each thread, and calls `body(begin, end, tile)` on each. A tile
+// has room for a strip of blocks of `block_size`.
+template <class Body>
+void in_parallel(int64_t count, int64_t block_size, int threads, Body body) {
   constexpr int64_t kValuesWorthAThread = 32768;
-  if (count == 0) return;
-  block_size = std::min(block_size, count);
-  const int64_t blocks = (count + block_size - 1) / block_size;
-  const int64_t shares =
-      std::max<int64_t>(1, std::min({int64_t{threads}, blocks, count / kValuesWorthAThread}));
+  const int64_t shares = std::clamp<int64_t>(count / kValuesWorthAThread, 1, threads);
   // Whole cache lines, for aligned loads and to keep the threads apart.
   struct alignas(64) Line {
     float values[16];
   };
-  const int64_t lines = (std::max(block_size, kStripValues) + 15) / 16;
+  const int64_t lines = (std::max(std::min(block_size, count), kStripValues) + 15) / 16;
   const std::unique_ptr<Line[]> tiles(new Line[shares * lines]);
 #pragma omp parallel for num_threads(shares) if (shares > 1)
   for (int64_t share = 0; share < shares; ++share) {
-    const int64_t begin = blocks * share / shares * block_size;
-    const int64_t end = std::min(count, blocks * (share + 1) / shares * block_size);
-    kernel(job, begin, end, reinterpret_cast<float*>(&tiles[share * lines]));
+    body(count * share / shares, count * (share + 1) / shares,
+         reinterpret_cast<float*>(&tiles[share * lines]));
   }
+}
+
+// Runs `kernel` on those blocks of a run of `count` values that start in [begin, end).
+template <class Job>
+void run_blocks(void (*kernel)(const Job&, int64_t, int64_t, float*), const Job& job, int64_t count,
+                int64_t block_size, int64_t begin, int64_t end, float* tile) {
+  const auto next_start = [=](int64_t at) {
+    return at <= 0 ? 0 : std::min(count, ((at - 1) / block_size + 1) * block_size);
+  };
+  if (next_start(begin) < next_start(end)) kernel(job, next_start(begin), next_start(end), tile);
+}
+
+// Runs `kernel` over [0, count), giving each thread whole blocks.
+template <class Job>
+void run(void (*kernel)(const Job&, int64_t, int64_t, float*), const Job& job, int64_t count,
+         int64_t block_size, int threads) {
+  in_parallel(count, block_size, threads, [&](int64_t begin, int64_t end, float* tile) {
+    run_blocks(kernel, job, count, block_size, begin, end, tile);
+  });
 }
 
 }  // namespace msamp

@@ -31,10 +31,8 @@ struct Rounding {
   uint32_t seed;
 };
 
-// target = values - minus, where `minus.data` may be null.
 struct EncodeJob {
   Values values;
-  Values minus;
   Coded target;
   Rounding rounding;
   bool keep_scales;  // Use the target's scales rather than compute them.
@@ -48,11 +46,32 @@ struct DecodeJob {
   bool add;
 };
 
-// target = weight * the sum of the source's rows, with new scales.
-struct RecodeJob {
-  Coded source;
-  float weight;
-  Coded target;
+// A table of segments, and what holds for all of them. msamp/_kernels/segments.py has the meanings.
+constexpr int64_t kCoded = -1, kBytes = -2, kAmax = -3, kNone = -4;
+constexpr int64_t kScratch = 0, kAmaxes = 1;
+
+struct Operand {
+  int64_t tensor, at, type, scales_at;
+};
+
+struct Segment {
+  int64_t numel, noise, amax_at, power_of_two;
+  Operand source, target, other;
+};
+
+struct Stage {
+  Format format;
+  int64_t block_size;  // Zero: one scale for each tensor.
+  int64_t rows, row_bytes;
+  float weight, shrink, divisor, feedback;
+  bool differences;
+};
+
+struct SegmentJob {
+  const Stage& stage;
+  const Segment& segment;
+  const uintptr_t* addresses;
+  uintptr_t scratch;
   Rounding rounding;
 };
 
@@ -96,7 +115,7 @@ static constexpr int64_t strip_size(int64_t block_size) {
 struct Kernels {
   void (*encode)(const EncodeJob&, int64_t begin, int64_t end, float* tile);
   void (*decode)(const DecodeJob&, int64_t begin, int64_t end, float* tile);
-  void (*recode)(const RecodeJob&, int64_t begin, int64_t end, float* tile);
+  void (*transcode)(const SegmentJob&, int64_t begin, int64_t end, float* tile);
   void (*adam)(const AdamJob&, int64_t begin, int64_t end, float* tile);
 };
 

@@ -3,6 +3,7 @@
 
 #include "adam.h"
 #include "codec.h"
+#include "segments.h"
 
 namespace msamp {
 namespace {
@@ -149,6 +150,6 @@ struct Avx2 {
 
 }  // namespace
 
-const Kernels kAvx2Kernels = {encode<Avx2>, decode<Avx2>, recode<Avx2>, adam<Avx2>};
+const Kernels kAvx2Kernels = {encode<Avx2>, decode<Avx2>, transcode<Avx2>, adam<Avx2>};
 
 }  // namespace msamp

@@ -9,37 +9,34 @@ import subprocess
 import sys
 import tempfile
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
 
-from msamp._formats import FORMATS
-from msamp._kernels import codec, gpu, moments
+from msamp._formats import FORMATS, Codec
+from msamp._kernels import codec, gpu, moments, segments
+from msamp._kernels.segments import AMAX, BYTES, CODED, NONE, Operand, Stage
 from msamp._kernels.gpu.launch import OPTIONS
 
-POINTERS = {torch.float32: "*fp32", torch.float16: "*fp16", torch.int16: "*i16", torch.uint8: "*u8"}
 CPU = torch.device("cpu")
 NUMEL = 4096
 
 
 def compile_launch(kernel, arguments, capability):
-    """Specialise as a launch does, for tensors that are aligned to 16 bytes."""
-    signature, constants, attributes = {}, {}, {}
-    for index, parameter in enumerate(kernel.params):
-        name, value = parameter.name, arguments[parameter.name]
-        special = type(value) is int and not parameter.do_not_specialize
-        if parameter.is_constexpr or value is None or (special and value == 1):
-            signature[name], constants[name] = "constexpr", value
-            continue
-        is_tensor = isinstance(value, torch.Tensor)
-        signature[name] = (
-            POINTERS[value.dtype] if is_tensor else {int: "i32", float: "fp32"}[type(value)]
-        )
-        if is_tensor or (special and value % 16 == 0):
-            attributes[(index,)] = [["tt.divisibility", 16]]
+    """Specialise with Triton's own binder, as a launch does."""
+    target = GPUTarget("cuda", capability, 32)
+    backend = make_backend(target)
+    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+    arguments = arguments | OPTIONS
+    bound, specialization, options = bind(**arguments)
+    options, signature, constants, attributes = kernel._pack_args(
+        backend, arguments, bound, specialization, options
+    )
     source = ASTSource(kernel, signature, constants, attributes)
-    return triton.compile(source, GPUTarget("cuda", capability, 32), OPTIONS)
+    return triton.compile(source, target, vars(options))
 
 
 def describe(compiled):
@@ -71,15 +68,26 @@ def cases():
         state = moments.zeros(NUMEL, first, CPU), moments.zeros(NUMEL, second, CPU)
         gpu.adam_step(parameter, parameter, *state, factors, 1)
 
+    plain = Stage(Codec(FORMATS["e4m3"], 128))
+    summing = plain._replace(rows=3, row_bytes=2 * NUMEL, shrink=0.25, divisor=0.75)
+
+    def table(stage, *kinds, seed=None):
+        source, target, other = (Operand(type=types) for types in np.array(kinds).T)
+        rows = segments.table(np.full(len(kinds), NUMEL), source, target, other)
+        gpu.load_table(rows, stage, CPU)(gpu.bind([None], CPU), e4m3.codes, seed)
+
+    copy, one_scale_stage = (BYTES, BYTES, NONE), Stage(Codec(FORMATS["e5m2"], None))
     return {
-        "encode": lambda: gpu.encode(real, None, e4m3, None, False),
-        "encode e5m2, stochastic": lambda: gpu.encode(real.half(), None, e5m2, 1, False),
-        "encode with one scale": lambda: gpu.encode(narrow, None, one_scale, None, True),
-        "encode a difference": lambda: gpu.encode(real, narrow, e4m3, None, False),
-        "decode": lambda: gpu.decode(e5m2, 1.0, real, False),
-        "add a difference": lambda: gpu.decode(e4m3, 1.0, narrow, True),
-        "decode and sum": lambda: gpu.decode(rows, 0.5, real, False),
-        "recode": lambda: gpu.recode(rows, 0.5, e4m3, None),
+        "encode": lambda: gpu.encode(real, e4m3, None, False),
+        "encode e5m2, stochastic": lambda: gpu.encode(real.half(), e5m2, 1, False),
+        "encode with one scale": lambda: gpu.encode(narrow, one_scale, None, True),
+        "decode and sum": lambda: gpu.decode(rows, 0.5, real),
+        "pack": lambda: table(plain, (1, CODED, NONE), copy),
+        "pack differences": lambda: table(plain._replace(differences=True), (0, CODED, 1), seed=1),
+        "unpack differences": lambda: table(plain._replace(differences=True), (CODED, 2, NONE)),
+        "sum": lambda: table(summing._replace(feedback=3.0), (CODED, CODED, 1), (0, 0, NONE)),
+        "find one scale": lambda: table(one_scale_stage, (0, AMAX, NONE)),
+        "use one scale": lambda: table(one_scale_stage, (0, CODED, NONE), (CODED, CODED, NONE)),
         "adam": lambda: adam(narrow, torch.uint8, torch.float16, factors),
         "adam, wide state": lambda: adam(
             real, torch.float16, torch.float32, factors._replace(l2=0.1)
@@ -93,7 +101,7 @@ def main(capability):
     def launch(kernel, programs, device, **arguments):
         compiled.append(compile_launch(kernel, arguments, capability))
 
-    gpu.codec.launch = gpu.adam.launch = launch
+    gpu.codec.launch = gpu.segments.launch = gpu.adam.launch = launch
     report = {}
     for name, case in cases().items():
         case()

@@ -11,7 +11,7 @@ from torch.distributed.checkpoint import state_dict as states
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 import msamp
-from msamp._cli.gpt import GPT, Block
+from msamp._bench.gpt import GPT, Block
 from msamp.fsdp import FP8FullyShardedDataParallel, FsdpReplacer, enable_fp8
 
 CONTEXT = 8

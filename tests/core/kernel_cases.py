@@ -2,11 +2,14 @@
 
 import random
 
+import numpy as np
 import torch
 from checks import normal
 
-from msamp._formats import FLOAT_DTYPES, FORMATS
-from msamp._kernels import adam, codec, moments
+from msamp._formats import FLOAT_DTYPES, FORMATS, Codec
+from msamp._kernels import adam, backends, codec, moments, segments
+from msamp._kernels.coded import Coded
+from msamp._kernels.segments import AMAX, AMAXES, CODED, Operand, Stage
 
 
 def encoded(values, format=FORMATS["e4m3"], block_size=128, **options):
@@ -20,6 +23,49 @@ def stacked(rows):
         codes=torch.stack([row.codes for row in rows]),
         scales=torch.stack([row.scales for row in rows]),
     )
+
+
+def transcode(stage, source, target, other=None, seed=None, power_of_two=False):
+    """Run one segment through the kernel for tables. An operand is real values, or `Coded`."""
+    tensors, device = [None, None], source[0].device
+    numel = (source.codes if isinstance(source, Coded) else source).shape[-1]
+
+    def operand(of):
+        tensors.append(of)
+        return Operand(len(tensors) - 1, 0, FLOAT_DTYPES.index(of.dtype))
+
+    def payloads(coded):
+        rows = torch.zeros(stage.rows, stage.codec.nbytes(numel), dtype=torch.uint8, device=device)
+        scales_at = stage.codec.scales_at(numel)
+        scales = rows[:, scales_at:].view(torch.float32)[:, : coded.scales.shape[-1]]
+        tensors.append(rows)
+        return Operand(len(tensors) - 1, 0, CODED, scales_at), rows[:, :numel], scales
+
+    if isinstance(source, Coded):
+        reading, codes, scales = payloads(source)
+        codes.copy_(source.codes), scales.copy_(source.scales)
+        row_bytes = stage.codec.nbytes(numel)
+    else:
+        reading, row_bytes = operand(source), numel * source.element_size()
+    writing, *written = payloads(target) if isinstance(target, Coded) else [operand(target)]
+    third = Operand() if other is None else operand(other)
+    stage = stage._replace(row_bytes=row_bytes)
+    tensors[AMAXES] = torch.zeros(1, dtype=torch.int32, device=device)
+    kernels = backends.backend(device)
+    bound = kernels.bind(tensors, device)
+    one_scale = stage.codec.block_size is None and written and reading.type != CODED
+    for to in [Operand(type=AMAX), writing] if one_scale else [writing]:
+        table = segments.table(np.array([numel]), reading, to, third, 77, 0, power_of_two)
+        kernels.load_table(table, stage, device)(bound, tensors[AMAXES].view(torch.uint8), seed)
+    for result, rows in zip(target if written else (), written, strict=False):
+        result.copy_(rows[0])
+    return target
+
+
+def recoded(rows, weight=1.0, seed=None):
+    stage = Stage(Codec(rows.format, rows.block_size), len(rows.codes), weight=weight)
+    target = codec.empty(rows.codes.shape[1], rows.format, rows.block_size, rows.codes.device)
+    return transcode(stage, rows, target, seed=seed)
 
 
 def awkward(rng, numel, dtype, device):
@@ -43,16 +89,25 @@ def run_every_kernel(case, device="cpu"):
     format = rng.choice(list(FORMATS.values()))
     block_size = rng.choice([None, 1 if numel < 200 else 24, 32, 100, 128, 128, 2000, 3000])
     seed = rng.choice([None, None, 5, 2**32 - 9])
-    rows = stacked(
-        [
-            encoded(values(), format, block_size, seed=seed, minus=rng.choice([None, values()]))
-            for _ in range(rng.randint(1, 4))
-        ]
-    )
-    weight = rng.choice([1.0, 1 / 3])
-    summed = codec.empty(numel, format, block_size, device)
-    codec.recode(rows, summed, weight=weight, seed=seed)
-    codec.decode(rows, out := values(), weight=weight, add=rng.random() < 0.5)
+    count = rng.randint(1, 4)
+    rows = stacked([encoded(values(), format, block_size, seed=seed) for _ in range(count)])
+    codec.decode(rows, out := values(), weight=rng.choice([1.0, 1 / 3]))
+
+    def fresh():
+        return codec.empty(numel, format, block_size, device)
+
+    one = Stage(Codec(format, block_size))
+    summing = one._replace(rows=count, **rng.choice([{}, {"weight": 1 / 3, "shrink": 0.25, "divisor": 0.75}]))
+    dtype, lost = rng.choice(FLOAT_DTYPES), awkward(rng, numel, torch.bfloat16, device)
+    terms = torch.stack([awkward(rng, numel, dtype, device) for _ in range(count)])
+    summed = transcode(summing._replace(feedback=3.0), rows, fresh(), lost, seed)
+    by_table = [
+        *transcode(one._replace(differences=True), values(), fresh(), values(), seed)[:2],
+        *transcode(one, values(), fresh(), seed=seed, power_of_two=rng.random() < 0.5)[:2],
+        transcode(summing._replace(differences=rng.random() < 0.5), rows, values()),
+        transcode(summing, terms, values()),
+        lost,
+    ]
     kept = summed._replace(codes=summed.codes.new_empty(numel + 1)[1:])
     codec.encode(values(), kept, seed=seed, keep_scales=True)
 
@@ -66,5 +121,5 @@ def run_every_kernel(case, device="cpu"):
         adam.step(parameter, values(), *state, factors, rng.getrandbits(32))
     stored = [tensor for moment in state for tensor in moment if tensor is not None]
     return [
-        tensor.cpu() for tensor in (*rows[:2], *summed[:2], out, kept.codes, parameter, *stored)
+        tensor.cpu() for tensor in (*rows[:2], *summed[:2], out, kept.codes, *by_table, parameter, *stored)
     ]

@@ -8,7 +8,8 @@ import re
 import pytest
 from commands import python
 
-from msamp._cli import arguments, doctor, gpt, main, races
+from msamp._bench import gpt, races
+from msamp._cli import arguments, doctor, main
 
 TEXT = "Naïve [bold]markup[/bold] stays text.\n" * 40
 

@@ -11,29 +11,32 @@ import pytest
 import torch
 import torch.distributed as dist
 from checks import assert_replicated, error
+from schedules import schedule
 from test_collectives import any_size, check_all_six
 from torch.nn.parallel import DistributedDataParallel
 from workloads import all_six
 
 import msamp
 import msamp.distributed as md
-from msamp._cli import gpt
+from msamp._bench import gpt
+from msamp._engine import topology
+from msamp._engine.channel import channel_for
+from msamp._engine.transports import Sends
 from msamp.ddp import FP8HookState, fp8_compress_hook
-from msamp.distributed import _channels, _topology
 
 
 def test_nodes_come_from_the_user_then_the_launcher_then_the_host(monkeypatch):
     variables = ["SLURM_NODEID", "CROSS_RANK", "GROUP_RANK", "MSAMP_NODE"]
     for variable in variables:
         monkeypatch.delenv(variable, raising=False)
-    assert _topology.node_name().startswith("host=")
+    assert topology.node_name().startswith("host=")
     for variable in variables:
         monkeypatch.setenv(variable, "0")
-        assert _topology.node_name() == f"{variable}=0"
+        assert topology.node_name() == f"{variable}=0"
 
 
 def two_level(group):
-    return _channels.channel_for(group, torch.device("cpu")).topology(group).two_level
+    return channel_for(group, torch.device("cpu")).topology().two_level
 
 
 def _layout():
@@ -75,28 +78,31 @@ def test_a_subgroup_has_a_topology_of_its_own(ranks):
 
 def _crossing(nodes, numel):
     """Return the bytes that this rank sends to other nodes in each collective."""
-    channel = _channels.channel_for(dist.group.WORLD, torch.device("cpu"))
-    channel.topology(dist.group.WORLD)
-    crossed, post = [0], channel._post
+    crossed, world = [], dist.group.WORLD
 
-    def counting(group, sends, receives):
-        here = nodes[dist.get_rank()]
-        crossed[-1] += sum(len(buffer) for peer, buffer in sends.items() if nodes[peer] != here)
-        return post(group, sends, receives)
+    class Counting:
+        def __getattr__(self, name):
+            return getattr(world, name)
 
-    channel._post = counting
-    x = torch.ones(numel)
+        def send(self, buffers, peer, tag):
+            crossed.append(len(buffers[0]) * (nodes[peer] != nodes[world.rank()]))
+            return world.send(buffers, peer, tag)
+
+    x, totals = torch.ones(numel), []
     share = x[: numel // len(nodes)].clone()
-    for call in (
-        lambda: md.all_reduce(x),
-        lambda: md.reduce_scatter_tensor(share, x),
-        lambda: md.all_gather_into_tensor(x, share),
-        lambda: md.broadcast(x, 1),
-    ):
-        call()
-        crossed.append(0)
-    del channel._post
-    return crossed[:-1]
+    with schedule(transport=Sends(counting := Counting(), x.device)) as channel:
+        channel.topology()
+        for call in (
+            lambda: md.all_reduce(x),
+            lambda: md.reduce_scatter_tensor(share, x),
+            lambda: md.all_gather_into_tensor(x, share),
+            lambda: md.broadcast(x, 1),
+        ):
+            crossed.clear()
+            call()
+            totals.append(sum(crossed))
+    del counting
+    return totals
 
 
 @pytest.mark.parametrize("nodes", [(0, 0, 1, 1, 2, 2), (0, 0, 0, 1, 1, 1)], ids=["3x2", "2x3"])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from checks import ONE_ROUNDING, assert_same_bits, error, normal
-from kernel_cases import encoded, run_every_kernel, stacked
+from kernel_cases import encoded, recoded, run_every_kernel, stacked
 
 from msamp._formats import FLOAT_DTYPES, FORMATS, block_count
 from msamp._kernels import codec
@@ -134,9 +134,8 @@ def test_stochastic_rounding_is_seeded_and_unbiased(backend, format):
 
 def test_recode_equals_decode_then_encode(backend):
     rows = stacked([encoded(normal(1001, seed=rank)) for rank in range(5)])
-    fused = codec.empty(1001, rows.format, 128, CPU)
-    codec.recode(rows, fused, weight=0.2, seed=3)
-    expected = encoded(codec.decoded(rows, weight=0.2), seed=3)
+    fused = recoded(rows, weight=0.2, seed=3)
+    expected = encoded(codec.decoded(rows, weight=0.2), seed=3 + 77)  # The segment's noise.
     assert_same_bits(fused.codes, expected.codes)
     assert_same_bits(fused.scales, expected.scales)
 
@@ -159,8 +158,7 @@ def test_the_error_of_an_all_reduce_does_not_grow_with_the_ranks():
     errors = []
     for ranks in (2, 8, 64):
         inputs = [normal(8192, seed=rank) for rank in range(ranks)]
-        total = codec.empty(8192, FORMATS["e4m3"], 128, CPU)
-        codec.recode(stacked([encoded(values) for values in inputs]), total)
+        total = recoded(stacked([encoded(values) for values in inputs]))
         errors.append(error(codec.decoded(total), torch.stack(inputs).double().sum(dim=0)))
     assert max(errors) < min(0.04, errors[0] * 1.05)
 
@@ -172,8 +170,7 @@ def test_results_do_not_depend_on_the_thread_count(block_size):
         for threads in (1, 3):
             torch.set_num_threads(threads)
             coded = encoded(values, block_size=block_size, seed=1)
-            codec.recode(stacked([coded, coded]), coded, seed=2)
-            results.append(codec.decoded(coded))
+            results.append(codec.decoded(recoded(stacked([coded, coded]), seed=2)))
     finally:
         torch.set_num_threads(before)
     assert_same_bits(*results)

@@ -1,8 +1,8 @@
 """The six collectives on real processes: their results, and the guarantees about them."""
 
+import functools
 import inspect
 import itertools
-from unittest import mock
 
 import pytest
 import torch
@@ -16,13 +16,14 @@ from checks import (
     normal,
     of_each_rank,
 )
+from schedules import SCHEDULES, schedule
 from torch.distributed import ReduceOp
 from workloads import all_six
 
 import msamp
 import msamp.distributed as md
 from msamp import Recipe
-from msamp.distributed import _channels
+from msamp._engine.channel import channel_for
 
 ALWAYS = Recipe(min_numel=0)
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -34,9 +35,20 @@ def layout(request):
     return LAYOUTS[request.param]
 
 
-@pytest.fixture
-def run(ranks, layout):
-    return ranks(nodes=layout).run
+def _on_schedule(name, function, *args, **kwargs):
+    global SCHEDULE
+    SCHEDULE = name
+    with schedule(name):
+        return function(*args, **kwargs)
+
+
+def small_chunks(lane_bytes):
+    return schedule(SCHEDULE, lane_bytes)
+
+
+@pytest.fixture(params=SCHEDULES)
+def run(ranks, layout, request):
+    return functools.partial(ranks(nodes=layout).run, _on_schedule, request.param)
 
 
 def rounded(x, recipe=Recipe()):
@@ -131,7 +143,7 @@ def _two_roundings():
     inputs = of_each_rank(10_001)
     x = inputs[dist.get_rank()].clone()
     md.all_reduce(x)
-    nodes = _channels.channel_for(dist.group.WORLD, x.device).topology(dist.group.WORLD).nodes
+    nodes = channel_for(dist.group.WORLD, x.device).topology().grid
     assert_same_bits(x, rounded(sum(rounded(sum(inputs[r] for r in node)) for node in nodes)))
 
 
@@ -144,7 +156,7 @@ def _pipelining(recipe):
     torch.manual_seed(1)
     whole = all_six(x, recipe)
     torch.manual_seed(1)
-    with mock.patch.object(_channels.ThreadChannel, "round_bytes", 20_000):
+    with small_chunks(20_000):
         cut = all_six(x, recipe, async_op=True)
     for name in whole:
         assert_same_bits(cut[name], whole[name])
@@ -268,7 +280,7 @@ def _views():
         assert_same_bits(view.clone(), expected[name])
         assert (view._base[:, 1] == 7).all()
 
-    with mock.patch.object(_channels.ThreadChannel, "round_bytes", 4000):
+    with small_chunks(4000):
         whole = x.clone()
         md.reduce_scatter_tensor(whole.chunk(size)[rank], whole)
         assert_same_bits(whole.chunk(size)[rank], expected["scatter"])
@@ -292,7 +304,7 @@ def _uneven():
 
     sent, due = [piece(rank, r) for r in range(size)], [piece(r, rank) for r in range(size)]
     out = torch.empty_like(torch.cat(due))
-    with mock.patch.object(_channels.ThreadChannel, "round_bytes", 20_000):
+    with small_chunks(20_000):
         md.all_to_all_single(out, torch.cat(sent), list(map(len, due)), list(map(len, sent)))
     assert_same_bits(out, torch.cat([rounded(x) if len(x) > 3 else x for x in due]))
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from checks import ONE_ROUNDING, TWO_ROUNDINGS, assert_replicated, error, normal
+from schedules import schedule
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     apply_activation_checkpointing,
@@ -21,8 +22,7 @@ from torch.distributed.fsdp import (
 from torch.distributed.tensor import Shard
 
 import msamp
-from msamp._cli.gpt import Block
-from msamp.distributed import _channels
+from msamp._bench.gpt import Block
 
 BF16 = torch.bfloat16
 both = pytest.mark.parametrize("generation", [1, 2])
@@ -181,17 +181,14 @@ def test_tied_frozen_and_recomputed_layers_work(ranks, generation):
 
 
 def _on_the_gpus_schedule(generation):
-    _channels.cpu_channel = _channels.StreamChannel
-    try:
+    with schedule("collectives", lane_bytes=100_000):
         return _compare(generation)
-    finally:
-        _channels.cpu_channel = _channels.ThreadChannel
 
 
 @both
-def test_the_gpus_schedule_works_over_gloo(ranks, generation):
-    _assert_close_and_fp8(ranks(2, fresh=True).run(_on_the_gpus_schedule, generation))
-    ranks(2, fresh=True)
+@pytest.mark.parametrize("nodes", [(0, 0), (0, 0, 1, 1)], ids=["2", "2x2"])
+def test_the_gpus_schedule_works_over_gloo(ranks, generation, nodes):
+    _assert_close_and_fp8(ranks(nodes=nodes).run(_on_the_gpus_schedule, generation))
 
 
 def _overflow(generation):

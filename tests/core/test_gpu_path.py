@@ -14,14 +14,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from checks import assert_same_bits, normal
+from msamp.distributed._channels import StreamChannel
+from msamp.distributed._topology import Topology
 from workloads import all_six, ddp_gradients, hot_paths
 
 import msamp
 from msamp._kernels import backends
 from msamp.ddp import FP8HookState, fp8_compress_hook
 from msamp.distributed import _channels
-from msamp.distributed._channels import StreamChannel
-from msamp.distributed._topology import Topology
 
 
 @pytest.mark.parametrize("capability", [80, 89, 90])

@@ -9,7 +9,8 @@ from checks import TWO_ROUNDINGS, assert_replicated, assert_same_bits, error, no
 from torch.distributed import ReduceOp
 
 import msamp
-from msamp.distributed import FP8Group, _channels, _stock, sharded
+from msamp._engine import channel
+from msamp.distributed import FP8Group, _stock, sharded
 
 each_layout = pytest.mark.parametrize(
     "nodes", [(0, 0), (0, 0, 0), (0, 0, 1, 1)], ids=["2", "3", "2x2"]
@@ -181,7 +182,7 @@ def test_differences_keep_replicas_at_the_masters(ranks, nodes):
 def _no_tensors():
     group = dist.new_group()
     assert sharded.all_reduce([], group=group, async_op=True).result() == []
-    assert group not in _channels._channels  # The CPU's channel would fail on an NCCL group.
+    assert group not in channel._channels  # The CPU's channel would fail on an NCCL group.
     dist.destroy_process_group(group)
 
 

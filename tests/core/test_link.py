@@ -5,7 +5,7 @@ from commands import behind_a_link
 
 COUNT = """
 import json, torch, torch.distributed as dist, msamp
-from msamp._cli.timing import link_bytes
+from msamp._bench.timing import link_bytes
 dist.init_process_group("gloo")
 x = torch.randn(1 << 21)
 def bytes_a_value(call):

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from checks import assert_same_bits, error, normal
 from torch import nn
 
-from msamp._cli.bench_optimizer import contenders
+from msamp._bench.optimizers import contenders
 from msamp.optim import DSAdam, FSDPAdam, FSDPAdamW, LBAdam, LBAdamW
 
 EXACT = {"exp_avg_dtype": torch.float32, "exp_avg_sq_dtype": torch.float32}

@@ -1,16 +1,14 @@
 """TensorDist: buckets of plain and scaled tensors."""
 
-from unittest import mock
-
 import pytest
 import torch
 import torch.distributed as dist
 from checks import assert_replicated, assert_same_bits, error, normal
+from schedules import schedule
 from torch.distributed import ReduceOp
 
 import msamp
 from msamp import Dtypes, ScalingMeta, TensorDist, cast, quantize
-from msamp.distributed import _channels
 
 E4M3 = Dtypes.kfloat8_e4m3
 each_layout = pytest.mark.parametrize(
@@ -140,7 +138,7 @@ def _scales_differ(kind):
         everyone = [[make(normal(n, seed=r) * 3**r / n) for r in range(size)] for n in (5001, 300)]
         expected = [reduce(torch.stack([x.float() for x in xs]), dim=0) for xs in everyone]
         tensors = [xs[rank] for xs in everyone]
-        with mock.patch.object(_channels.ThreadChannel, "round_bytes", 4000):
+        with schedule(lane_bytes=4000):
             TensorDist.all_reduce(tensors, op)
         for x, right in zip(tensors, expected, strict=True):
             assert error(x.float(), right) < bound

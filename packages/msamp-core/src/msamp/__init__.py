@@ -4,12 +4,12 @@ import importlib.metadata
 from types import ModuleType as _ModuleType
 
 from msamp import ddp, distributed, nn, optim
+from msamp._compat.dist_op import DistOp
+from msamp._compat.tensor_dist import TensorDist
 from msamp._formats import Dtypes, Recipe
 from msamp._initialize import initialize
 from msamp._stats import reset_stats, sample_stats, stats
 from msamp._tensor import ScalingMeta, ScalingTensor, cast, quantize
-from msamp.distributed._dist_op import DistOp
-from msamp.distributed._tensor_dist import TensorDist
 
 try:
     __version__ = importlib.metadata.version("msamp-core")

@@ -1,10 +1,12 @@
-"""The number formats, and the recipe that says how to use one."""
+"""The number formats, the recipe that says how to use one, and the layout of a payload."""
 
 import enum
 import math
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
+from numpy.typing import NDArray
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 """What the kernels encode from and decode to."""
@@ -100,6 +102,71 @@ def check_recipe(recipe: object) -> None:
     """Raise unless `recipe` is a `Recipe`."""
     if not isinstance(recipe, Recipe):
         raise TypeError(f"recipe must be an msamp.Recipe, but got {recipe!r}")
+
+
+ALIGNMENT = 16
+"""Codes and scales start on a multiple of this many bytes, which GPUs need for wide loads."""
+
+Size = TypeVar("Size", int, NDArray[Any])
+"""A number, or an array of them."""
+
+
+def round_up(size: Size, multiple: Any = ALIGNMENT) -> Size:
+    """Return the first multiple of `multiple` that is not below `size`."""
+    rounded: Size = (size + (multiple - 1)) // multiple * multiple
+    return rounded
+
+
+@dataclass(frozen=True)
+class Codec:
+    """The size and layout of a *payload*: the codes of some values, then their blocks' scales.
+
+    Nothing else knows them, so a format with narrower codes or scales changes only these fields.
+    A payload holds whole blocks of its tensor, so a kernel may transform a block as one.
+    """
+
+    format: Format
+    block_size: int | None
+    """None: the tensor has one scale, of which each payload has a copy."""
+    code_bits: int = 8
+    scale_bytes: int = 4
+
+    @classmethod
+    def of(cls, recipe: Recipe, ranks: int) -> "Codec":
+        """Return the codec of a collective among `ranks` ranks.
+
+        The scratch must hold a block for each rank, so very long blocks are shortened.
+        """
+        longest = max((2 << 20) // ranks // 128 * 128, 2048)
+        return cls(FORMATS[recipe.format], recipe.block_size and min(recipe.block_size, longest))
+
+    @property
+    def granule(self) -> int:
+        """A tensor may be cut into payloads at multiples of this."""
+        return math.lcm(self.block_size or ALIGNMENT, max(8 // self.code_bits, 1))
+
+    @property
+    def bytes_a_value(self) -> float:
+        """The cost of a value in a long payload."""
+        return self.code_bits / 8 + (self.scale_bytes / self.block_size if self.block_size else 0)
+
+    def codes_nbytes(self, numel: Size) -> Size:
+        return (numel * self.code_bits + 7) // 8
+
+    def scales_before(self, first: Size) -> Size:
+        """Return how many bytes of a tensor's scales precede that of the value at `first`."""
+        return first // self.block_size * self.scale_bytes if self.block_size else first * 0
+
+    def scales_nbytes(self, numel: Size) -> Size:
+        return self.scales_before(numel - 1) + self.scale_bytes
+
+    def scales_at(self, numel: Size) -> Size:
+        """Return where the scales start in the payload of `numel` values."""
+        return round_up(self.codes_nbytes(numel))
+
+    def nbytes(self, numel: Size) -> Size:
+        """Return the size of the payload of `numel` values: a multiple of `ALIGNMENT`."""
+        return self.scales_at(numel) + round_up(self.scales_nbytes(numel))
 
 
 def block_count(numel: int, block_size: int | None) -> int:

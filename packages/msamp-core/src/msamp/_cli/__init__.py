@@ -5,8 +5,8 @@ import sys
 from collections.abc import Sequence
 
 import msamp
+from msamp._bench.usage import UsageError
 from msamp._cli import bench, demo, doctor
-from msamp._cli.arguments import UsageError
 
 
 def main(argv: Sequence[str] | None = None) -> int:

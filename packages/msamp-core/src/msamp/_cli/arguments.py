@@ -6,10 +6,6 @@ import re
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 
 
-class UsageError(Exception):
-    """The user can put this right, so it is printed without a traceback."""
-
-
 def positive(text: str) -> int:
     if not text.strip().isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"expected a positive whole number, but got {text!r}")

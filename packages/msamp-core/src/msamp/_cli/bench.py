@@ -10,9 +10,10 @@ import torch.distributed as dist
 from rich.console import Console
 from rich.table import Table
 
-from msamp._cli import launch, races
-from msamp._cli.arguments import UsageError, positive, size_text, sizes
-from msamp._cli.timing import OURS, Race, measure
+from msamp._bench import launch, races
+from msamp._bench.timing import OURS, Race, measure
+from msamp._bench.usage import UsageError
+from msamp._cli.arguments import positive, size_text, sizes
 from msamp._kernels import backends
 
 _LOCAL = {"codec": races.codec, "adam": races.adam}

@@ -18,8 +18,9 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 import msamp
-from msamp._cli import gpt, launch
-from msamp._cli.arguments import UsageError, positive
+from msamp._bench import gpt, launch
+from msamp._bench.usage import UsageError
+from msamp._cli.arguments import positive
 from msamp._kernels import backends
 from msamp.ddp import FP8HookState, fp8_compress_hook
 

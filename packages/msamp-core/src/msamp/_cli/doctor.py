@@ -10,11 +10,12 @@ import torch.distributed as dist
 from rich.console import Console
 from rich.table import Table
 
-from msamp._cli import installation, launch, races
+from msamp._bench import launch, races
+from msamp._bench.timing import OURS, Race, measure
+from msamp._cli import installation
 from msamp._cli.arguments import positive, size_text, sizes
-from msamp._cli.timing import OURS, Race, measure
-from msamp.distributed._channels import channel_for
-from msamp.distributed._topology import node_name
+from msamp._engine.channel import channel_for
+from msamp._engine.topology import node_name
 
 _CLEAR_WIN = 1.05  # Closer than this, noise decides.
 _PEERS = ("bf16", "fp32")
@@ -73,7 +74,7 @@ def _problems_of_all_ranks(own: list[str]) -> list[str]:
 def _measure(device: torch.device, numels: Sequence[int], repeats: int) -> dict[str, Any]:
     nodes = _gathered(node_name())
     assert dist.group.WORLD is not None
-    two_level = channel_for(dist.group.WORLD, device).topology(dist.group.WORLD).two_level
+    two_level = channel_for(dist.group.WORLD, device).topology().two_level
     peers = {
         ("inside a node" if node == nodes[0] else "between nodes"): rank
         for rank, node in enumerate(nodes)

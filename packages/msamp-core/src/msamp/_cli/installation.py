@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 import msamp
+from msamp._engine import settings
 from msamp._kernels import backends
-from msamp.distributed import _agreement
 
 _ADAPTERS = {"msamp-deepspeed": "deepspeed", "msamp-megatron": "megatron-core"}
 
@@ -56,7 +56,12 @@ def problems(device: torch.device) -> list[str]:
         found.append(
             "LD_PRELOAD loads MS-AMP's library, which replaces NCCL's functions. Unset it."
         )
-    for check in (lambda: backends.backend(device), _agreement.enabled):
+    for check in (
+        lambda: backends.backend(device),
+        settings.checks_calls,
+        settings.forced_compression,
+        settings.scratch_bytes,
+    ):
         try:
             check()
         except (ImportError, ValueError) as error:

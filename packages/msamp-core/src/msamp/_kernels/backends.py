@@ -15,7 +15,7 @@ def backend_name(device: torch.device) -> str:
     """Return the device's default back end, or the one that MSAMP_KERNELS names."""
     name = os.environ.get("MSAMP_KERNELS")
     if not name:
-        if device.type == "cuda" and _has_triton():
+        if device.type == "cuda" and _has_triton(device):
             return "triton"
         return "native" if device.type == "cpu" else "torch"
     if name not in _MODULES:
@@ -31,13 +31,28 @@ def backend_name(device: torch.device) -> str:
 
 
 @functools.cache
-def _has_triton() -> bool:
+def _has_triton(device: torch.device) -> bool:
+    """Triton needs a C compiler at its first launch, which would be in the middle of a collective."""
     try:
-        importlib.import_module("triton")
-    except ImportError as error:
-        warnings.warn(f"msamp runs its slower torch kernels on the GPU: {error}", stacklevel=1)
+        load("triton").try_a_launch(device)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        warnings.warn(
+            f"msamp runs its much slower torch kernels on the GPU, since Triton failed: {error}",
+            stacklevel=1,
+        )
         return False
     return True
+
+
+def refuse_capture(name: str, device: torch.device, frozen: str) -> None:
+    """Raise if a CUDA graph is being captured. Its replays would all use the same `frozen`."""
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            f"{name} cannot be captured in a CUDA graph, which would freeze {frozen}. "
+            "Call it outside the graph"
+        )
 
 
 def backend(device: torch.device) -> ModuleType:

@@ -1,4 +1,4 @@
-"""The codec's one interface. It checks the operands, which the back ends then trust.
+"""Encoding and decoding one tensor. It checks the operands, which the back ends then trust.
 
 Real values are one-dimensional contiguous tensors of `FLOAT_DTYPES`, and all arithmetic is float32.
 A `seed` asks for stochastic rounding (see `seeds`), and None for nearest-even.
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from msamp._formats import FLOAT_DTYPES, Format, block_count
-from msamp._kernels.backends import backend
+from msamp._kernels.backends import backend, refuse_capture
 from msamp._kernels.coded import Coded
 from msamp._kernels.reference import scale_for
 
@@ -28,41 +28,35 @@ def amax(values: Tensor) -> Tensor:
     return torch.maximum(low.abs(), high.abs()).float()
 
 
-def tensor_scale(values: Tensor, format: Format, minus: Tensor | None = None) -> Tensor:
-    """Return the one scale that `encode` gives `values - minus` when there is no block size."""
-    return scale_for(amax(values if minus is None else values.float() - minus), format)
-
-
 def encode(
     values: Tensor,
     target: Coded,
     *,
     seed: int | None = None,
-    minus: Tensor | None = None,
     keep_scales: bool = False,
 ) -> None:
-    """Write `values - minus` to `target`, in one pass (two to find a scale for the whole tensor).
+    """Write `values` to `target`, in one pass (two to find a scale for the whole tensor).
 
     A block with inf or NaN gets a NaN scale and NaN codes. With `keep_scales` the target's scales
     are used as they are: finite values then saturate, and the others get non-finite codes.
     """
     check_coded(target, values, single_row=True)
     check_values(values, target.codes)
-    if minus is not None:
-        check_values(minus, target.codes)
+    if seed is not None:
+        refuse_capture("stochastic rounding", values.device, "its seed")
     if target.block_size is None and not keep_scales:
-        target.scales.copy_(tensor_scale(values, target.format, minus))
+        target.scales.copy_(scale_for(amax(values), target.format))
         keep_scales = True
     if values.numel():
-        backend(values.device).encode(values, minus, target, seed, keep_scales)
+        backend(values.device).encode(values, target, seed, keep_scales)
 
 
-def decode(source: Coded, target: Tensor, *, weight: float = 1.0, add: bool = False) -> None:
-    """Write (or add) `weight` times the sum of the source's rows, taken in order, to `target`."""
+def decode(source: Coded, target: Tensor, *, weight: float = 1.0) -> None:
+    """Write `weight` times the sum of the source's rows, taken in order, to `target`."""
     check_coded(source, target)
     check_values(target, source.codes)
     if target.numel():
-        backend(target.device).decode(source, weight, target, add)
+        backend(target.device).decode(source, weight, target)
 
 
 def decoded(source: Coded, *, weight: float = 1.0) -> Tensor:
@@ -70,18 +64,6 @@ def decoded(source: Coded, *, weight: float = 1.0) -> Tensor:
     total = source.scales.new_empty(source.codes.shape[-1])
     decode(source, total, weight=weight)
     return total
-
-
-def recode(source: Coded, target: Coded, *, weight: float = 1.0, seed: int | None = None) -> None:
-    """Decode, sum and encode in one pass: the same as `decode` to float32, then `encode`."""
-    check_coded(source, target.codes)
-    check_coded(target, target.codes, single_row=True)
-    if (source.format, source.block_size) != (target.format, target.block_size):
-        raise ValueError("recode expects one format and block size for its source and target")
-    if target.block_size is None:
-        encode(decoded(source, weight=weight), target, seed=seed)
-    elif target.codes.numel():
-        backend(target.codes.device).recode(source, weight, target, seed)
 
 
 def check_values(values: Tensor, like: Tensor) -> None:

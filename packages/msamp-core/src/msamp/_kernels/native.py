@@ -1,12 +1,16 @@
 """The `native` back end: the C++ kernels of csrc/, for CPU tensors."""
 
 import importlib
+from array import array
+from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from msamp._kernels.coded import Coded
 from msamp._kernels.moments import Factors, Moment
+from msamp._kernels.segments import Column, Kernel, Stage, addresses_of
 
 try:
     # Loaded after torch, so that both use torch's OpenMP runtime.
@@ -27,18 +31,29 @@ _FORMATS = {"e4m3": 0, "e5m2": 1}
 _STORAGES = {torch.float32: 0, torch.float16: 1, torch.uint8: 2}
 
 
-def encode(
-    values: Tensor, minus: Tensor | None, target: Coded, seed: int | None, keep_scales: bool
-) -> None:
-    _C.encode(*_launch(values), _values(values), _values(minus), _coded(target), seed, keep_scales)
+def encode(values: Tensor, target: Coded, seed: int | None, keep_scales: bool) -> None:
+    _C.encode(*_launch(values), _values(values), _coded(target), seed, keep_scales)
 
 
-def decode(source: Coded, weight: float, target: Tensor, add: bool) -> None:
-    _C.decode(*_launch(target), _coded(source), weight, _values(target), add)
+def decode(source: Coded, weight: float, target: Tensor) -> None:
+    _C.decode(*_launch(target), _coded(source), weight, _values(target))
 
 
-def recode(source: Coded, weight: float, target: Coded, seed: int | None) -> None:
-    _C.recode(*_launch(target.codes), _coded(source), weight, _coded(target), seed)
+def bind(tensors: Sequence[Tensor | None], device: torch.device) -> "array[int]":
+    return array("Q", addresses_of(tensors))
+
+
+def load_table(table: Column, stage: Stage, device: torch.device) -> Kernel:
+    table = np.ascontiguousarray(table)
+    settings = _FORMATS[stage.codec.format.name], stage.codec.block_size or 0, *stage[1:]
+    arguments = table.ctypes.data, len(table), settings
+
+    def transcode(addresses: "array[int]", scratch: Tensor, seed: int | None) -> None:
+        memory = addresses.buffer_info()[0], scratch.data_ptr()
+        _C.transcode(instruction_set, torch.get_num_threads(), *arguments, *memory, seed)
+
+    vars(transcode)["table"] = table  # The kernel has only its address.
+    return transcode
 
 
 def adam_step(
@@ -62,8 +77,8 @@ def _address(tensor: Tensor) -> int:
     return address
 
 
-def _values(tensor: Tensor | None) -> tuple[int, int]:
-    return (0, 0) if tensor is None else (_address(tensor), _DTYPES[tensor.dtype])
+def _values(tensor: Tensor) -> tuple[int, int]:
+    return _address(tensor), _DTYPES[tensor.dtype]
 
 
 def _moment(moment: Moment) -> tuple[int, int, int]:

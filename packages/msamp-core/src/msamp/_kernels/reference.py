@@ -3,15 +3,32 @@
 It runs on any device and never reads a value back to the host.
 """
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from msamp._formats import Format, block_count
-from msamp._kernels import moments
+from msamp._formats import FLOAT_DTYPES, Format, block_count
+from msamp._kernels import moments, segments
 from msamp._kernels.coded import DECODED_CEILING, NAN_CODE, SCALE_FLOOR, Coded, for_each_value
 from msamp._kernels.moments import Factors, Moment
-from msamp._kernels.seeds import MASK
+from msamp._kernels.seeds import MASK, advance
+from msamp._kernels.segments import (
+    AMAX,
+    AMAXES,
+    BYTES,
+    CODED,
+    NONE,
+    OTHER,
+    SOURCE,
+    TARGET,
+    Column,
+    Kernel,
+    Operand,
+    Stage,
+)
 
 
 def scale_for(amax: Tensor, format: Format) -> Tensor:
@@ -29,13 +46,16 @@ def random_bits(seed: int, count: int, device: torch.device) -> Tensor:
     return bits ^ (bits >> 16)
 
 
-def encode(
-    values: Tensor, minus: Tensor | None, target: Coded, seed: int | None, keep_scales: bool
-) -> None:
-    real = values.float() if minus is None else values.float() - minus.float()
+def power_of_two_above(least: Tensor) -> Tensor:
+    """Return the smallest scale that is a power of two and not below `least`, or NaN for NaN."""
+    bits = least.clamp(min=SCALE_FLOOR).view(torch.int32)
+    return ((bits + 0x007FFFFF) & 0x7F800000).view(torch.float32).where(~least.isnan(), least)
+
+
+def encode(values: Tensor, target: Coded, seed: int | None, keep_scales: bool) -> None:
+    real = values.float()
     if not keep_scales:
-        blocks = F.pad(real, (0, -len(real) % target.span)).view(-1, target.span)
-        target.scales.copy_(scale_for(blocks.abs().amax(dim=1), target.format))
+        target.scales.copy_(_block_scales(real, target))
     scaled = real * for_each_value(target.scales.reciprocal(), target.span, len(real))
     magnitude = scaled.abs().nan_to_num(0.0).clamp(max=target.format.max)
     if seed is not None:
@@ -46,13 +66,21 @@ def encode(
     target.codes.copy_(codes.masked_fill(scaled.isnan(), NAN_CODE))
 
 
-def decode(source: Coded, weight: float, target: Tensor, add: bool) -> None:
-    total = _sum_rows(source, weight)
-    target.copy_(target.float() + total if add else total)
+def decode(source: Coded, weight: float, target: Tensor) -> None:
+    target.copy_(_sum_rows(source, weight))
 
 
-def recode(source: Coded, weight: float, target: Coded, seed: int | None) -> None:
-    encode(_sum_rows(source, weight), None, target, seed, keep_scales=False)
+def bind(tensors: Sequence[Tensor | None], device: torch.device) -> list[Tensor | None]:
+    return [None if tensor is None else segments.bytes_of(tensor) for tensor in tensors]
+
+
+def load_table(table: Column, stage: Stage, device: torch.device) -> Kernel:
+    def transcode(tensors: Sequence[Any], scratch: Tensor, seed: int | None) -> None:
+        memory = [scratch, *tensors[1:]]
+        for segment in table.tolist():
+            _transcode(segment, stage, memory, seed)
+
+    return transcode
 
 
 def adam_step(
@@ -75,6 +103,74 @@ def adam_step(
     parameter.copy_(p)
     moments.write_first(exp_avg, m, random)
     moments.write_second(exp_avg_sq, v, random)
+
+
+def _transcode(segment: list[int], stage: Stage, memory: list[Tensor], seed: int | None) -> None:
+    numel, noise, amax_at, power_of_two = segment[:SOURCE]
+    source, target, other = (Operand(*segment[at : at + 4]) for at in (SOURCE, TARGET, OTHER))
+    format, block_size = stage.codec.format, stage.codec.block_size
+
+    def view(tensor: int, at: int, length: int, dtype: torch.dtype, rows: int = 1) -> Tensor:
+        nbytes = length * dtype.itemsize
+        strides = stage.row_bytes if rows > 1 else nbytes, 1
+        return memory[tensor][at:].as_strided((rows, nbytes), strides).view(dtype)
+
+    def values(of: Operand, rows: int = 1) -> Tensor:
+        dtype = torch.uint8 if of.type < 0 else FLOAT_DTYPES[of.type]
+        return view(of.tensor, of.at, numel, dtype, rows)
+
+    def scales(of: Operand, rows: int = 1) -> Tensor:
+        return view(of.tensor, of.scales_at, block_count(numel, block_size), torch.float32, rows)
+
+    if source.type == BYTES:
+        values(target).copy_(values(source))
+        return
+    if source.type == CODED:
+        rows = Coded(values(source, stage.rows), scales(source, stage.rows), format, block_size)
+        real = _sum_rows(rows, stage.weight)
+        if stage.differences:
+            real = values(target)[0].float() + real
+    else:
+        real = _average(values(source, stage.rows), stage)
+        if stage.differences and other.type != NONE:
+            real = real - values(other)[0].float()
+    if target.type == AMAX:
+        amax = view(AMAXES, amax_at, 1, torch.int32)
+        torch.maximum(amax, real.abs().view(torch.int32).max(), out=amax)
+    elif target.type != CODED:
+        values(target).copy_(real)
+    else:
+        coded = Coded(values(target)[0], scales(target)[0], format, block_size)
+        if block_size is not None:
+            new = _block_scales(real, coded)
+        elif source.type == CODED:  # The rows' scales bound their sum, alike on every owner.
+            new = _average(rows.scales, stage).clamp(SCALE_FLOOR, DECODED_CEILING / format.max)
+        else:
+            new = scale_for(view(AMAXES, amax_at, 1, torch.float32)[0], format)
+        if power_of_two:
+            new = power_of_two_above(new * format.max / torch.full_like(new, format.max))
+        coded.scales.copy_(new)
+        encode(real, coded, advance(seed, noise), keep_scales=True)
+        if stage.feedback:
+            lost = values(other)[0]
+            lost.copy_(lost.float() - (_sum_rows(coded, 1.0) - real) * stage.feedback)
+
+
+def _average(rows: Tensor, stage: Stage) -> Tensor:
+    terms = (row.float() * stage.shrink for row in rows)
+    total: Tensor = sum(terms, start=next(terms))
+    return total / total.new_full((), stage.divisor)
+
+
+def _block_scales(real: Tensor, like: Coded) -> Tensor:
+    blocks = F.pad(real, (0, -len(real) % like.span)).view(-1, like.span)
+    return scale_for(blocks.abs().amax(dim=1), like.format)
+
+
+def decoded_rows(source: Coded) -> Tensor:
+    """Return the float32 values of each row."""
+    scales = source.scales.repeat_interleave(source.span, dim=1)[:, : source.codes.shape[1]]
+    return source.codes.view(source.format.dtype).float() * scales
 
 
 def _sum_rows(source: Coded, weight: float) -> Tensor:

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from msamp._formats import FORMATS, QType
 from msamp._kernels import codec
-from msamp._kernels.coded import SCALE_FLOOR, Coded
+from msamp._kernels.coded import Coded
+from msamp._kernels.reference import power_of_two_above
 
 
 def power_of_two_scale(amax: Tensor, qtype: QType) -> Tensor:
@@ -17,8 +18,7 @@ def power_of_two_scale(amax: Tensor, qtype: QType) -> Tensor:
     """
     scale = torch.ones_like(amax)
     if qtype not in (QType.kbfloat16, QType.kfloat32):
-        least = (amax / torch.full_like(amax, _limits(qtype).max)).clamp(min=SCALE_FLOOR)
-        rounded_up = ((least.view(torch.int32) + 0x007FFFFF) & 0x7F800000).view(torch.float32)
+        rounded_up = power_of_two_above(amax / torch.full_like(amax, _limits(qtype).max))
         scale = rounded_up.where(amax > 0, scale)
     return scale.where(amax.isfinite(), torch.nan)
 

@@ -1,6 +1,7 @@
 """The communication hook and its state."""
 
-from functools import partial
+import functools
+import itertools
 from typing import Any
 
 import torch
@@ -10,12 +11,13 @@ from torch.distributed import ProcessGroup
 from torch.futures import Future
 
 from msamp import _stats
+from msamp._engine.guards import collective
 from msamp._formats import Recipe, check_recipe
 from msamp._kernels import seeds
 from msamp.ddp._feedback import Residuals
-from msamp.distributed import _algorithms
-from msamp.distributed._call import Call, real_group
-from msamp.distributed._parts import Fp8Part
+from msamp.distributed import _lists
+from msamp.distributed._call import make_call, real_group
+from msamp.distributed._cuts import Cut, Span
 
 FORMAT_VERSION = 1
 
@@ -121,29 +123,40 @@ def fp8_compress_hook(state: FP8HookState, bucket: dist.GradBucket) -> Future[Te
     if buffer.is_sparse:
         return _average_sparse(buffer, real_group(state.process_group))
 
-    call = Call("ddp", state.process_group, state.recipe)
-    flat = call.writes(buffer, "the bucket")
-    op = call.reduce_with(dist.ReduceOp.AVG, [flat.dtype])
-    parameters = bucket.parameters()
+    return _average(state, bucket, buffer).then(lambda done: done.value()[0])
+
+
+@collective
+def _average(state: FP8HookState, bucket: dist.GradBucket, buffer: Tensor) -> Future[list[Tensor]]:
+    stochastic = state.recipe.rounding == "stochastic"
+    seed = seeds.derive(state._step, "ddp") if stochastic else None
+    call = make_call("ddp", state.process_group, state.recipe, async_op=True, seed=seed)
+    parameters, known = bucket.parameters(), state._indices
+    indices = [known.setdefault(id(parameter), len(known)) for parameter in parameters]
     # DDP holds a complex gradient as pairs of real values.
-    sizes = [p.numel() * (2 if p.is_complex() and not flat.is_complex() else 1) for p in parameters]
-    call.facts |= {"size": sizes, "dtype": flat.dtype}
-    seed = state._step if state.recipe.rounding == "stochastic" else None
-    parts = []
-    for parameter, gradient in zip(parameters, flat.split_with_sizes(sizes), strict=True):
-        index = state._indices.setdefault(id(parameter), len(state._indices))
-        because = call.why_exact(gradient.dtype, len(gradient))
-        part = call.part(gradient, gradient, because, seeds.derive(seed, index))
-        if state.error_feedback and isinstance(part, Fp8Part):
-            part = state._residuals.feed(index, part, call.size)
-        parts.append(part)
-    if state.error_feedback:
-        call.after.append(lambda: state._residuals.observe(flat))
-    # An owner keeps the residual of its sums, so then it must be the same one in any bucket.
-    algorithm = partial(_algorithms.all_reduce, parts, op, None, fixed_owners=state.error_feedback)
-    work = call.launch(algorithm, parts, [buffer], async_op=True)
+    sizes = [
+        p.numel() * (2 if p.is_complex() and not buffer.is_complex() else 1) for p in parameters
+    ]
+    # Without their indices, buckets of equal layers share a plan.
+    spans = tuple(
+        Span(start, size, noise=index if stochastic else 0)
+        for start, size, index in zip(
+            itertools.accumulate(sizes, initial=0), sizes, indices, strict=False
+        )
+    )
+    residuals, after = {}, None
+    if state.error_feedback and _lists.rounds(call, buffer):
+        residuals = {
+            place: state._residuals.feed(index, buffer[span.start : span.start + span.numel])
+            for place, (index, span) in enumerate(zip(indices, spans, strict=True))
+            if span.numel >= state.recipe.min_numel
+        }
+        after = functools.partial(state._residuals.observe, buffer)
+    work = _lists.all_reduce(
+        call, [buffer], dist.ReduceOp.AVG, [Cut(spans)], residuals=residuals, after=after
+    )
     assert work is not None
-    return work.get_future().then(lambda done: done.value()[0])
+    return work.get_future()
 
 
 def _check_version(state: dict[str, Any]) -> None:

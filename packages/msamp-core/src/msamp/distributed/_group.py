@@ -7,9 +7,12 @@ from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp, Work
 
 from msamp import _stats
+from msamp._engine import ops, torch_groups
+from msamp._engine.entry import Call, check_tensors
+from msamp._engine.guards import collective
 from msamp._formats import Recipe, check_recipe
-from msamp.distributed import _collectives, _ops, sharded
-from msamp.distributed._call import Call, GroupProxy, real_group
+from msamp.distributed import _collectives, _lists, sharded
+from msamp.distributed._call import GroupProxy, make_call, real_group, root_of
 
 
 class FP8Group(GroupProxy):
@@ -28,6 +31,11 @@ class FP8Group(GroupProxy):
         group: The real group. None: the default one.
         recipe: How to round.
         kind: The name of its traffic in `msamp.stats()`. By default, each collective's own.
+
+    Attributes:
+        finishes_at_wait: Set it if all ranks wait for each asynchronous call on this group at the
+            same point. On a GPU, what follows a transfer is then queued at `wait()`, which keeps it
+            from blocking later kernels under CUDA_DEVICE_MAX_CONNECTIONS=1.
     """
 
     def __init__(
@@ -62,35 +70,30 @@ class FP8Group(GroupProxy):
 
     # What follows are ProcessGroup's methods, as torch.distributed's functions call them.
 
+    @collective
     def allreduce(self, tensors: Tensor | Sequence[Tensor], opts: Any = None) -> Work | None:
-        tensors = [tensors] if isinstance(tensors, Tensor) else tensors
-        if _premultiplies(opts):
-            return self._exact("allreduce", "op PREMUL_SUM", tensors)(tensors, opts)
-        if len(tensors) == 1:
-            return _collectives.launch_reduce(
-                self._call("all_reduce"), tensors[0], _op(opts), None, True
-            )
-        return sharded.all_reduce(tensors, _op(opts), **self._settings("all_reduce"))
+        return self._all_reduce(
+            "allreduce", [tensors] if isinstance(tensors, Tensor) else tensors, opts
+        )
 
+    @collective
     def allreduce_coalesced(self, tensors: Sequence[Tensor], opts: Any = None) -> Work | None:
-        if _premultiplies(opts):
-            return self._exact("allreduce_coalesced", "op PREMUL_SUM", tensors)(tensors, opts)
-        return sharded.all_reduce(tensors, _op(opts), **self._settings("all_reduce"))
+        return self._all_reduce("allreduce_coalesced", tensors, opts)
 
+    @collective
     def reduce(self, tensors: Sequence[Tensor], opts: Any) -> Work | None:
         if _premultiplies(opts):
             return self._exact("reduce", "op PREMUL_SUM", tensors)(tensors, opts)
         call = self._call("reduce")
-        (tensor,) = tensors
-        return _collectives.launch_reduce(
-            call, tensor, _op(opts), call.root("dst", None, opts.rootRank), True
+        return _lists.all_reduce(
+            call, tensors, _op(opts), dst=root_of(call, "dst", None, opts.rootRank)
         )
 
+    @collective
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work | None:
-        return _collectives.launch_all_gather(
-            self._call("all_gather_into_tensor"), output, input, True
-        )
+        return _collectives.gather_one(self._call("all_gather_into_tensor"), output, input)
 
+    @collective
     def all_gather_single_coalesced(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
     ) -> Work | None:
@@ -106,15 +109,16 @@ class FP8Group(GroupProxy):
     ) -> Work | None:
         return sharded.all_gather(outputs, inputs, **self._settings("all_gather_into_tensor"))
 
+    @collective
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work | None:
         if _premultiplies(opts):
             return self._exact("_reduce_scatter_base", "op PREMUL_SUM", [input])(
                 output, input, opts
             )
-        return _collectives.launch_reduce_scatter(
-            self._call("reduce_scatter_tensor"), output, input, _op(opts), True
-        )
+        call = self._call("reduce_scatter_tensor")
+        return _collectives.reduce_scatter_one(call, output, input, _op(opts))
 
+    @collective
     def reduce_scatter_single_coalesced(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
     ) -> Work | None:
@@ -132,6 +136,7 @@ class FP8Group(GroupProxy):
             outputs, by_owner, _op(opts), **self._settings("reduce_scatter_tensor")
         )
 
+    @collective
     def all_to_all_single(
         self,
         output: Tensor,
@@ -141,17 +146,18 @@ class FP8Group(GroupProxy):
         opts: Any = None,
     ) -> Work | None:
         call = self._call("all_to_all_single")
-        return _collectives.launch_all_to_all_single(
-            call, output, input, output_split_sizes, input_split_sizes, True
+        return _collectives.all_to_all_one(
+            call, output, input, output_split_sizes, input_split_sizes
         )
 
+    @collective
     def alltoall(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
     ) -> Work | None:
         call = self._call("all_to_all_single")
-        sources = [call.reads(tensor, "input_tensor_list") for tensor in inputs]
-        targets = [call.writes(tensor, "output_tensor_list") for tensor in outputs]
-        return _collectives.launch_all_to_all(call, targets, sources, list(outputs), True)
+        check_tensors(call.name, [*inputs, *outputs])
+        receives, sends = ([tensor.numel() for tensor in each] for each in (outputs, inputs))
+        return _lists.all_to_all(call, outputs, inputs, receives, sends)
 
     # The names of torch 2.12 and older.
     _allgather_base = all_gather_single
@@ -164,7 +170,12 @@ class FP8Group(GroupProxy):
         return self._exact("broadcast", "FP8Group.broadcast", tensors)(tensors, *args)
 
     def send(self, tensors: Sequence[Tensor], *args: Any) -> Work:
+        self._refuse_a_batch(tensors[0])
         return self._exact("send", "FP8Group.send", tensors)(tensors, *args)
+
+    def recv(self, tensors: list[Tensor], *args: Any) -> Work:
+        self._refuse_a_batch(tensors[0])
+        return self._group.recv(tensors, *args)
 
     def gather(self, outputs: Any, inputs: Sequence[Tensor], *args: Any) -> Work:
         return self._exact("gather", "FP8Group.gather", inputs)(outputs, inputs, *args)
@@ -180,15 +191,29 @@ class FP8Group(GroupProxy):
         self._backend_is_coalescing = False
         return self._group._end_coalescing(device)
 
-    def _for_fp8(self) -> ProcessGroup:
+    def _refuse_a_batch(self, tensor: Tensor) -> None:
+        if torch_groups.is_called_by("batch_isend_irecv") and torch_groups.batches_sends(
+            self._group, tensor.device
+        ):
+            raise ValueError(
+                "torch does not batch sends on an FP8Group, so batch_isend_irecv could deadlock. "
+                "Give it the real group: sends are exact on both"
+            )
+
+    def _all_reduce(self, method: str, tensors: Sequence[Tensor], opts: Any) -> Work | None:
+        if _premultiplies(opts):
+            return self._exact(method, "op PREMUL_SUM", tensors)(tensors, opts)
+        return _lists.all_reduce(self._call("all_reduce"), tensors, _op(opts))
+
+    def _for_fp8(self) -> "FP8Group":
         if self._backend_is_coalescing:  # It would hold back phase one, which phase two needs.
             raise ValueError(
                 "an FP8Group batches its own messages: coalesce on it without a device"
             )
-        return self._group
+        return self
 
     def _call(self, name: str) -> Call:
-        return Call(name, self._for_fp8(), self.recipe, self._kind)
+        return make_call(name, self._for_fp8(), self.recipe, True, self._kind, of_activations=True)
 
     def _settings(self, name: str) -> dict[str, Any]:
         kind = self._kind or name
@@ -209,7 +234,7 @@ def _op(opts: Any) -> Any:
 
 
 def _premultiplies(opts: Any) -> bool:
-    return _ops.op_name(_op(opts)) == "PREMUL_SUM"
+    return ops.op_name(_op(opts)) == "PREMUL_SUM"
 
 
 def _last(works: Sequence[Work | None]) -> Work | None:

@@ -12,8 +12,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup, Work
 
+from msamp._engine.guards import collective
 from msamp._formats import Recipe, check_recipe
-from msamp.distributed import _collectives, _stock
+from msamp.distributed import _collectives, _lists, _stock
+from msamp.distributed._call import make_call
 from msamp.distributed._group import FP8Group
 
 __all__ = [
@@ -157,17 +159,25 @@ def _start(
     if recipe is None:
         stock = _stock.all_gather if step == "gather" else _stock.reduce_scatter
         return output, stock(output, x, group=group, async_op=async_op)
-    ours: Any = (
-        _collectives.all_gather_into_tensor
-        if step == "gather"
-        else _collectives.reduce_scatter_tensor
-    )
-    return output, ours(output, x, group=group, async_op=async_op, recipe=recipe)
+    return output, _compressed(step, output, x, group, recipe, async_op)
+
+
+@collective
+def _compressed(
+    step: str, output: Tensor, x: Tensor, group: Any, recipe: Recipe, async_op: bool = False
+) -> Work | None:
+    name = {"gather": "all_gather_into_tensor", "reduce_scatter": "reduce_scatter_tensor"}
+    call = make_call(name.get(step, step), group, recipe, async_op, of_activations=True)
+    if step == "gather":
+        return _collectives.gather_one(call, output, x)
+    if step == "reduce_scatter":
+        return _collectives.reduce_scatter_one(call, output, x, dist.ReduceOp.SUM)
+    return _lists.all_reduce(call, [x], dist.ReduceOp.SUM)
 
 
 def _sum_in_place(x: Tensor, group: ProcessGroup, recipe: Recipe | None) -> None:
     if recipe is not None:
-        _collectives.all_reduce(x, group=group, recipe=recipe)
+        _compressed("all_reduce", x, x, group, recipe)
         return
     dense = x.contiguous()  # Gloo would overwrite the neighbours of a strided tensor.
     dist.all_reduce(dense, group=group)

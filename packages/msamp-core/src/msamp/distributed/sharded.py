@@ -4,6 +4,9 @@ Each call is one pipelined exchange, however many tensors it has. Blocks start a
 and each goes exact or as FP8 by its own size. So a tensor's result does not depend on which others
 share its call, and a run resumes to the bit even if the framework groups them differently.
 
+The `_flat` forms take whole tensors and their `Shards`. Prefer them: a list for each rank costs the
+host time for every rank and tensor.
+
 `kind` names the traffic in `msamp.stats()`. Stochastic rounding depends on `seed`, which by default
 comes from torch's CPU generator, and on a tensor's place in its list.
 """
@@ -14,13 +17,25 @@ from typing import Any
 from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp, Work
 
-from msamp._formats import FLOAT_DTYPES, Recipe
-from msamp.distributed._call import Call
-from msamp.distributed._pieces import Pieces
+from msamp._engine.entry import Call, check_tensors
+from msamp._engine.guards import collective
+from msamp._formats import Recipe
+from msamp.distributed import _lists
+from msamp.distributed._call import make_call
+from msamp.distributed._cuts import Cut, Piece, Shards, Span
 
-__all__ = ["all_gather", "all_reduce", "reduce_scatter"]
+__all__ = [
+    "Piece",
+    "Shards",
+    "all_gather",
+    "all_gather_flat",
+    "all_reduce",
+    "reduce_scatter",
+    "reduce_scatter_flat",
+]
 
 
+@collective
 def all_reduce(
     tensors: Sequence[Tensor],
     op: Any = ReduceOp.SUM,
@@ -32,15 +47,11 @@ def all_reduce(
     seed: int | None = None,
 ) -> Work | None:
     """Reduce each of `tensors` in place."""
-    call = Call("sharded.all_reduce", group, recipe, kind)
-    flats = [call.writes(tensor, "tensors") for tensor in tensors]
-    name = call.reduce_with(op, {flat.dtype for flat in flats})
-    pieces = Pieces(call, seed)
-    for flat in flats:
-        pieces.add(0, flat, flat, call.why_exact(flat.dtype, len(flat)))
-    return pieces.all_reduce(name, list(tensors), async_op)
+    call = make_call("sharded.all_reduce", group, recipe, async_op, kind, seed)
+    return _lists.all_reduce(call, tensors, op)
 
 
+@collective
 def reduce_scatter(
     outputs: Sequence[Tensor],
     inputs: Sequence[Sequence[Tensor]],
@@ -57,18 +68,13 @@ def reduce_scatter(
     Ranks may own different numbers and sizes of tensors, or none. An output may be its own input,
     or have another floating dtype.
     """
-    call = Call("sharded.reduce_scatter", group, recipe, kind)
-    sources = [[call.reads(tensor, "inputs") for tensor in tensors] for tensors in inputs]
-    targets = [call.writes(tensor, "outputs") for tensor in outputs]
-    _check_own(call, sources, "inputs", targets, "outputs")
-    name = call.reduce_with(op, {flat.dtype for flats in sources for flat in flats})
-    pieces = Pieces(call, seed)
-    for owner, flats in enumerate(sources):
-        for source, target in zip(flats, targets if owner == call.rank else flats, strict=True):
-            pieces.add(owner, source, target, call.why_exact(source.dtype, len(source) * call.size))
-    return pieces.reduce_scatter(name, list(outputs), async_op)
+    call = make_call("sharded.reduce_scatter", group, recipe, async_op, kind, seed)
+    wholes, shards = _flattened(call, inputs, "inputs", outputs, "outputs")
+    cuts = [cut for owner, own in enumerate(inputs) for cut in [Cut(owner=owner)] * len(own)]
+    return _lists.reduce_scatter(call, shards, wholes, cuts, op, results=list(outputs))
 
 
+@collective
 def all_gather(
     outputs: Sequence[Sequence[Tensor]],
     inputs: Sequence[Tensor],
@@ -90,39 +96,93 @@ def all_gather(
         differences: The outputs hold the same earlier values on every rank. Send the inputs'
             difference from them as FP8, and add it. What one call loses, the next one sends.
     """
-    call = Call("sharded.all_gather", group, recipe, kind)
-    sources = [call.reads(tensor, "inputs") for tensor in inputs]
-    targets = [[call.writes(tensor, "outputs") for tensor in tensors] for tensors in outputs]
-    _check_own(call, targets, "outputs", sources, "inputs")
-    reasons = [[None] * len(flats) for flats in targets] if exact is None else exact
-    if list(map(len, reasons)) != list(map(len, targets)):
+    call = make_call("sharded.all_gather", group, recipe, async_op, kind, seed)
+    wholes, shards = _flattened(call, outputs, "outputs", inputs, "inputs")
+    reasons = [[None] * len(own) for own in outputs] if exact is None else exact
+    if list(map(len, reasons)) != list(map(len, outputs)):
         raise ValueError(f"{call.name} expects an entry in exact for each tensor in outputs")
-    call.facts["differences"] = differences
-    pieces = Pieces(call, seed)
-    for owner, flats in enumerate(targets):
-        own = sources if owner == call.rank else flats
-        for source, target, reason in zip(own, flats, reasons[owner], strict=True):
-            reason = reason or call.why_exact(target.dtype, len(target) * call.size)
-            pieces.add(owner, source, target, reason, differences)
-    return pieces.all_gather([tensor for tensors in outputs for tensor in tensors], async_op)
+    cuts = [
+        Cut((Span(exact_because=reason or None),), owner=owner)
+        for owner, own in enumerate(reasons)
+        for reason in own
+    ]
+    return _lists.all_gather(call, wholes, shards, cuts, differences=differences)
 
 
-def _check_own(
+@collective
+def reduce_scatter_flat(
+    outputs: Sequence[Tensor] | None,
+    inputs: Sequence[Tensor],
+    shards: Sequence[Shards],
+    op: Any = ReduceOp.SUM,
+    group: ProcessGroup | None = None,
+    async_op: bool = False,
+    *,
+    recipe: Recipe = Recipe(),
+    kind: str = "reduce_scatter",
+    seed: int | None = None,
+) -> Work | None:
+    """Reduce each of `inputs`, and write this rank's shard of it to `outputs`, or in place for None.
+
+    An output may have another floating dtype. Its padding is left as it is, or reduced.
+    """
+    call = make_call("sharded.reduce_scatter_flat", group, recipe, async_op, kind, seed)
+    own, cuts = _paired(call, inputs, outputs, shards)
+    return _lists.reduce_scatter(call, own, inputs, cuts, op)
+
+
+@collective
+def all_gather_flat(
+    outputs: Sequence[Tensor],
+    inputs: Sequence[Tensor] | None,
+    shards: Sequence[Shards],
+    group: ProcessGroup | None = None,
+    async_op: bool = False,
+    *,
+    recipe: Recipe = Recipe(),
+    kind: str = "all_gather",
+    seed: int | None = None,
+    differences: bool = False,
+) -> Work | None:
+    """Fill each of `outputs` from every rank's shard of it: `inputs`, or in place for None.
+
+    An input may have another floating dtype. An output's padding is left as it is, or gathered.
+    `differences` is that of `all_gather`.
+    """
+    call = make_call("sharded.all_gather_flat", group, recipe, async_op, kind, seed)
+    own, cuts = _paired(call, outputs, inputs, shards)
+    return _lists.all_gather(call, outputs, own, cuts, differences=differences)
+
+
+def _paired(
+    call: Call, wholes: Sequence[Tensor], own: Sequence[Tensor] | None, shards: Sequence[Shards]
+) -> tuple[Sequence[Tensor], list[Cut]]:
+    if len(shards) != len(wholes) or (own is not None and len(own) != len(wholes)):
+        raise ValueError(f"{call.name} expects outputs, inputs and shards of the same length")
+    for each in shards:
+        if not isinstance(each, Shards):
+            raise TypeError(f"{call.name} expects Shards, but got {type(each).__name__}")
+    return () if own is None else own, [each._cut for each in shards]
+
+
+def _flattened(
     call: Call,
     lists: Sequence[Sequence[Tensor]],
     lists_role: str,
     own: Sequence[Tensor],
     own_role: str,
-) -> None:
-    """Raise unless there is a list for each rank, and this rank's matches `own`."""
-    if len(lists) != call.size:
+) -> tuple[list[Tensor], list[Tensor | None]]:
+    """Return all ranks' tensors in one list, and a list with `own` in this rank's places."""
+    size, rank = call.group.size(), call.group.rank()
+    if len(lists) != size:
         raise ValueError(
-            f"{call.name} expects a list in {lists_role} for each of {call.size} ranks, "
+            f"{call.name} expects a list in {lists_role} for each of {size} ranks, "
             f"but got {len(lists)}"
         )
-    expected, got = [len(flat) for flat in lists[call.rank]], [len(flat) for flat in own]
+    check_tensors(call.name, [*lists[rank], *own])
+    expected, got = ([tensor.numel() for tensor in each] for each in (lists[rank], own))
     if expected != got:
         raise ValueError(f"{call.name} expects {own_role} of sizes {expected}, but got {got}")
-    for first, second in zip(lists[call.rank], own, strict=True):
-        if first.dtype != second.dtype and not {first.dtype, second.dtype} <= set(FLOAT_DTYPES):
-            raise TypeError(f"{call.name} cannot convert between {first.dtype} and {second.dtype}")
+    shards: list[Tensor | None] = [None] * sum(map(len, lists[:rank]))
+    shards += [None if a is b else b for a, b in zip(lists[rank], own, strict=True)]
+    return [tensor for each in lists for tensor in each], shards

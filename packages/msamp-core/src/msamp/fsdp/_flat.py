@@ -10,10 +10,13 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup, ReduceOp
 from torch.distributed.fsdp import FullyShardedDataParallel
 
-from msamp._formats import FLOAT_DTYPES, FORMATS, Recipe, block_count, check_recipe
+from msamp._engine.guards import collective
+from msamp._formats import FLOAT_DTYPES, Codec, Recipe, block_count, check_recipe
 from msamp._kernels import codec
-from msamp.fsdp import _exchange, _internals, _policy
-from msamp.fsdp._exchange import Layout, Piece
+from msamp.distributed import _lists
+from msamp.distributed._cuts import Cut, Span
+from msamp.fsdp import _internals, _policy
+from msamp.fsdp._calls import Calls
 from msamp.nn import LinearReplacer
 from msamp.nn._linear import Gemm
 from msamp.nn._replace import Exclude
@@ -82,19 +85,19 @@ class FP8FlatParamHandle(_internals.FlatHandle):
         if name not in self.members or self.members[name].format is None:
             choices = [member.name for member in self.members.values() if member.format]
             raise ValueError(f"expected an FP8 member, one of {choices}, but got {name!r}")
-        spans, block_size = self.members[name].sharded, self.recipe.block_size
+        sent = Codec.of(self.recipe, self._shards)
+        spans, block_size = self.members[name].sharded, sent.block_size
         counts = [block_count(s.stop - s.start, block_size) * (s.stop > s.start) for s in spans]
         values = self._master_shard()[spans[self.rank]].to(self._sent_dtype())
-        coded = codec.empty(len(values), FORMATS[self.recipe.format], block_size, values.device)
+        coded = codec.empty(len(values), sent.format, block_size, values.device)
         codec.encode(values, coded)
         own = coded.scales[: counts[self.rank]]
         if not unsharded:
             return own
         scales = own.new_empty(sum(counts))
-        gather = _exchange.Gather(self.process_group, self.recipe)
-        for owner, target in enumerate(scales.split(counts)):
-            gather.add_weights(owner, own, target, "scales")
-        gather.all_gather([], async_op=False)
+        cuts = [Cut((Span(exact_because="scales"),), owner=rank) for rank in range(self._shards)]
+        call, shards = self._calls.weights(self.process_group), [*[None] * self.rank, own]
+        _lists.all_gather(call, scales.split(counts), shards, cuts)
         return scales
 
     @property
@@ -108,41 +111,54 @@ class FP8FlatParamHandle(_internals.FlatHandle):
         return None if dtype in FLOAT_DTYPES else f"dtype {str(dtype).removeprefix('torch.')}"
 
     @functools.cached_property
-    def _weights(self) -> Layout:
-        return self._layout(lambda member: member.exact_because)
+    def _calls(self) -> Calls:
+        return Calls(self.recipe)
 
     @functools.cached_property
-    def _gradients(self) -> Layout:
-        return self._layout(lambda member: _policy.why_gradient_is_exact(member.shape, self.recipe))
+    def _weights(self) -> Cut:
+        spans = (_span(m.unsharded, m.exact_because) for m in self.members.values())
+        return Cut(tuple(spans), self._shard_numel())
 
-    def _layout(self, why_exact: Callable[[Member], str | None]) -> Layout:
-        return [
-            [
-                Piece(span, why_exact(member))
-                for member in self.members.values()
-                if (span := member.sharded[rank]).stop > span.start
-            ]
-            for rank in range(self._shards)
-        ]
+    @functools.cached_property
+    def _gradients(self) -> Cut:
+        return Cut(self._gradient_spans(lambda member: member.unsharded), self._shard_numel())
 
+    @functools.cached_property
+    def _own_gradients(self) -> Cut:
+        rank = self.rank if self.uses_sharded_strategy else 0
+        return Cut(self._gradient_spans(lambda member: member.sharded[rank]))
+
+    def _gradient_spans(self, where: Callable[[Member], slice]) -> tuple[Span, ...]:
+        return tuple(
+            _span(where(member), _policy.why_gradient_is_exact(member.shape, self.recipe))
+            for member in self.members.values()
+        )
+
+    @collective
     def _gather(self, full: Tensor, shard: Tensor, exact_because: str | None) -> None:
-        # An exact gather may be written back to the shard, so it takes the padding along.
-        whole = [[Piece(slice(0, len(shard)), exact_because)]] * self._shards
-        layout = whole if exact_because else self._weights
-        _exchange.all_gather(full, shard, layout, self.process_group, self.recipe)
+        cut = self._weights
+        if exact_because:  # It may be written back to the shard, so it takes the padding along.
+            cut = Cut((Span(exact_because=exact_because),), shard.numel())
+        _lists.all_gather(self._calls.weights(self.process_group), [full], [shard], [cut])
 
+    @collective
     def _average(
         self, replicas: ProcessGroup | None, full: Tensor, shard: Tensor | None = None
     ) -> None:
         """FSDP's communication hook. It passes no `shard` if the unit is not sharded."""
-        layout, group = self._gradients, self.process_group
         if shard is None:
-            _exchange.all_reduce(full, layout[0], ReduceOp.AVG, group, self.recipe)
-            return
-        shard.zero_()  # The padding counts in the gradient's norm.
-        _exchange.reduce_scatter(shard, full, layout, ReduceOp.AVG, group, self.recipe)
+            shard, replicas = full, self.process_group
+        else:
+            shard.zero_()  # The padding counts in the gradient's norm.
+            call = self._calls.gradients(self.process_group)
+            _lists.reduce_scatter(call, [shard], [full], [self._gradients], ReduceOp.AVG)
         if replicas is not None:
-            _exchange.all_reduce(shard, layout[self.rank], ReduceOp.AVG, replicas, self.recipe)
+            call = self._calls.replicas(replicas)
+            _lists.all_reduce(call, [shard], ReduceOp.AVG, [self._own_gradients])
+
+
+def _span(where: slice, exact_because: str | None) -> Span:
+    return Span(where.start, where.stop - where.start, exact_because)
 
 
 class FP8FullyShardedDataParallel(FullyShardedDataParallel):

@@ -8,10 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup, ReduceOp, Work
 
-from msamp._formats import FLOAT_DTYPES, Recipe, check_recipe
-from msamp.distributed._ops import op_name
-from msamp.fsdp import _exchange, _internals, _policy
-from msamp.fsdp._exchange import Gather, Piece
+from msamp._engine.channel import SWITCHED_OFF
+from msamp._engine.guards import collective
+from msamp._engine.ops import op_name
+from msamp._engine.settings import forced_compression
+from msamp._formats import FLOAT_DTYPES, Codec, Recipe, check_recipe
+from msamp.distributed import _lists
+from msamp.distributed._cuts import Cut, Span
+from msamp.fsdp import _internals, _policy
+from msamp.fsdp._calls import Calls
 from msamp.fsdp._internals import ShardedParameter, ShardedUnit
 from msamp.fsdp._kept import KeptWeight
 from msamp.nn._linear import FP8Linear, uses_fp8_matmul
@@ -37,8 +42,9 @@ def enable_fp8(model: _Model, recipe: Recipe = Recipe()) -> _Model:
     for unit in units:
         _check(unit)
     for unit in units:
-        replicas = functools.partial(_Replicas, unit, recipe)
-        unit.set_collectives(_AllGather(unit, recipe), _ReduceScatter(unit, recipe), replicas)
+        reduction = _ReduceScatter(unit, recipe)
+        replicas = functools.partial(_Replicas, reduction)
+        unit.set_collectives(_AllGather(unit, recipe), reduction, replicas)
     return model
 
 
@@ -64,7 +70,7 @@ class _Collective:
     """What FSDP expects of a custom collective, but for the call."""
 
     def __init__(self, unit: ShardedUnit, recipe: Recipe) -> None:
-        self._unit, self._recipe = unit, recipe
+        self._unit, self._calls = unit, Calls(recipe)
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(size, dtype=dtype, device=device)
@@ -84,9 +90,11 @@ class _AllGather(_Collective):
         self._kept: dict[ShardedParameter, KeptWeight] = {}
         for p in filter(self._can_stay_fp8, unit.parameters):
             fp8 = any(uses_fp8_matmul(vars(layer)["gemm"], unit.device) for layer, _ in p.users)
-            self._kept[p] = KeptWeight(p.shape, p.shard_numel, recipe, for_fp8_matmul=fp8)
+            codec = Codec.of(recipe, unit.shards)
+            self._kept[p] = KeptWeight(p.shape, p.shard_numel, codec, for_fp8_matmul=fp8)
             p.keep_with(self._kept[p])
 
+    @collective
     def __call__(
         self,
         output_tensor: Tensor,
@@ -94,19 +102,38 @@ class _AllGather(_Collective):
         group: ProcessGroup,
         async_op: bool = False,
     ) -> Work | None:
-        gather = Gather(group, self._recipe)
-        rows = output_tensor.view(group.size(), -1)
-        all_exact = self._why_all_exact(async_op)
-        widths = [self._width(p, rows) for p in self._unit.parameters]
-        for parameter, slots in zip(self._unit.parameters, rows.split(widths, dim=1), strict=True):
-            if parameter in self._kept:
-                self._kept[parameter].add_to(gather, slots, all_exact)
-                continue
-            for owner, slot in enumerate(slots):
-                values = _viewed_as(slot, parameter.dtype, gather)
-                gather.add_weights(owner, values, values, all_exact or self._reasons[parameter])
-        # The CPU has no streams, so there a prefetch overlaps with compute only as a Work.
-        return gather.all_gather([], async_op or output_tensor.is_cpu)
+        ranks, all_exact = group.size(), self._why_all_exact(async_op)
+        width, itemsize = output_tensor.numel() // ranks, output_tensor.element_size()
+        spans, kept, start = [], [], 0
+        apart: list[tuple[Tensor, Tensor | None, Cut]] = []
+        for parameter in self._unit.parameters:
+            if keeper := self._kept.get(parameter):
+                shard, length = keeper.take_shard(), keeper.nbytes
+                if all_exact:
+                    cut = Cut((Span(exact_because=all_exact),), shard.numel())
+                    apart.append((keeper.hold_exact(shard, ranks), shard, cut))
+                else:
+                    spans.append(keeper.span(start, shard))
+                    kept.append(shard)
+            else:
+                numel, dtype = parameter.shard_numel * self._unit.shards // ranks, parameter.dtype
+                span = Span(start, numel, all_exact or self._reasons[parameter], dtype)
+                length = numel * dtype.itemsize // itemsize
+                if (start | width) * itemsize % dtype.itemsize:  # Misaligned in a byte buffer.
+                    slots = output_tensor.view(ranks, width)[:, start : start + length]
+                    apart.append((slots, None, Cut((span._replace(start=0),), length, 0, True)))
+                else:
+                    spans.append(span)
+            start += length
+        cut = Cut(tuple(spans), width, in_every_shard=True)
+        wholes, shards, cuts = zip((output_tensor, None, cut), *apart, strict=True)
+        # As a Work, a prefetch overlaps with compute on the CPU, and with the next one on a GPU.
+        call = self._calls.weights(group, async_op=True)
+        held = [
+            *kept,
+            *(shard for shard in shards if shard is not None),
+        ]  # From the copy-in stream.
+        return _lists.all_gather(call, wholes, shards, cuts, kept=kept, held=held)
 
     def _can_stay_fp8(self, parameter: ShardedParameter) -> bool:
         """In the cases left out, FSDP rearranges the gathered tensor as if it held values."""
@@ -122,17 +149,18 @@ class _AllGather(_Collective):
     def _why_all_exact(self, async_op: bool) -> str | None:
         if self._unit.is_idle and not async_op:  # With async_op, unshard() is a prefetch.
             return _policy.FULL_PARAMETERS
-        # Rounding them again would give backward other weights than forward had.
-        return "rounded in forward" if self._unit.is_on_fewer_ranks else None
-
-    def _width(self, parameter: ShardedParameter, rows: Tensor) -> int:
-        if parameter in self._kept:
-            return self._kept[parameter].nbytes
-        numel = parameter.shard_numel * self._unit.shards // len(rows)
-        return numel * parameter.dtype.itemsize // rows.element_size()
+        if self._unit.is_on_fewer_ranks:
+            # Rounding them again would give backward other weights than forward had.
+            return "rounded in forward"
+        return SWITCHED_OFF if self._kept and forced_compression() is False else None
 
 
 class _ReduceScatter(_Collective):
+    def __init__(self, unit: ShardedUnit, recipe: Recipe) -> None:
+        super().__init__(unit, recipe)
+        self._reasons = {p: _policy.why_gradient_is_exact(p.shape, recipe) for p in unit.parameters}
+
+    @collective
     def __call__(
         self,
         output_tensor: Tensor,
@@ -141,46 +169,38 @@ class _ReduceScatter(_Collective):
         op: Any,
         async_op: bool = False,
     ) -> None:
-        layout = [_gradient_pieces(self._unit, output_tensor, self._recipe)] * group.size()
+        cut = Cut(self._spans(output_tensor), output_tensor.numel(), in_every_shard=True)
         divides = op_name(op) == "PREMUL_SUM"  # After set_gradient_divide_factor.
-        op = ReduceOp.AVG if divides else op
-        _exchange.reduce_scatter(output_tensor, input_tensor, layout, op, group, self._recipe)
+        call, op = self._calls.gradients(group), ReduceOp.AVG if divides else op
+        _lists.reduce_scatter(call, [output_tensor], [input_tensor], [cut], op)
         if divides:
             output_tensor.mul_(group.size() / self._unit.divide_factor)
+
+    @collective
+    def among_replicas(self, shard: Tensor, op: Any, group: ProcessGroup) -> None:
+        _lists.all_reduce(self._calls.replicas(group), [shard], op, [Cut(self._spans(shard))])
+
+    def _spans(self, shard: Tensor) -> tuple[Span, ...]:
+        spans, start = [], 0
+        for parameter in self._unit.reduced:
+            spans.append(Span(start, parameter.shard_numel, self._reasons[parameter]))
+            start += parameter.shard_numel
+        if start != len(shard):
+            raise RuntimeError(
+                f"msamp.fsdp expects FSDP to reduce {start} values for this rank, but got {len(shard)}"
+            )
+        return tuple(spans)
 
 
 class _Replicas:
     """Stands for HSDP's group of replicas in FSDP's one call of `all_reduce`, which has no hook."""
 
-    def __init__(self, unit: ShardedUnit, recipe: Recipe, group: ProcessGroup) -> None:
-        self._unit, self._recipe, self._group = unit, recipe, group
+    def __init__(self, reduction: _ReduceScatter, group: ProcessGroup) -> None:
+        self._reduction, self._group = reduction, group
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._group, name)
 
     def allreduce(self, tensors: list[Tensor], options: Any) -> None:
         (shard,) = tensors
-        pieces = _gradient_pieces(self._unit, shard, self._recipe)
-        _exchange.all_reduce(shard, pieces, options.reduceOp, self._group, self._recipe)
-
-
-def _gradient_pieces(unit: ShardedUnit, shard: Tensor, recipe: Recipe) -> list[Piece]:
-    pieces, start = [], 0
-    for parameter in unit.reduced:
-        span = slice(start, start := start + parameter.shard_numel)
-        pieces.append(Piece(span, _policy.why_gradient_is_exact(parameter.shape, recipe)))
-    if start != len(shard):
-        raise RuntimeError(
-            f"msamp.fsdp expects FSDP to reduce {start} values for this rank, but got {len(shard)}"
-        )
-    return pieces
-
-
-def _viewed_as(slot: Tensor, dtype: torch.dtype, gather: Gather) -> Tensor:
-    """Return a slot's values. A byte buffer may have them misaligned, so that they need a copy."""
-    if slot.dtype == dtype or slot.storage_offset() % dtype.itemsize == 0:
-        return slot.view(dtype)
-    slot = gather.call.writes(slot, "weights")
-    copy = slot.clone()
-    gather.call.after.append(lambda: slot.copy_(copy))
-    return copy.view(dtype)
+        self._reduction.among_replicas(shard, options.reduceOp, self._group)

@@ -9,6 +9,7 @@ from torch.optim.optimizer import Optimizer, ParamsT, StateDict
 
 from msamp._formats import FLOAT_DTYPES
 from msamp._kernels import adam, seeds
+from msamp._kernels.backends import refuse_capture
 from msamp.optim import _settings, _shards, _state
 
 
@@ -82,6 +83,7 @@ class LBAdam(Optimizer):
                 )
             check_dtype(parameter)
             check_dtype(gradient)
+            refuse_capture("low-bit Adam's step", parameter.device, "its count and learning rate")
         with torch.no_grad():
             for parameter, gradient, group in due:
                 self._update(parameter, gradient, group)

@@ -5,6 +5,7 @@ gets right. Divisions round to nearest and no multiply is fused with an add, as 
 """
 
 from msamp._kernels.gpu.adam import adam_step
-from msamp._kernels.gpu.codec import decode, encode, recode
+from msamp._kernels.gpu.codec import decode, encode, try_a_launch
+from msamp._kernels.gpu.segments import bind, load_table
 
-__all__ = ["adam_step", "decode", "encode", "recode"]
+__all__ = ["adam_step", "bind", "decode", "encode", "load_table", "try_a_launch"]

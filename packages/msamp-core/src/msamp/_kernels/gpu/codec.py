@@ -1,15 +1,13 @@
-"""Encode, decode and decode-sum-encode.
-
-One kernel serves all three. It reads a tile from real values or from rows of codes, and writes it
-as real values or as codes. Arguments that are None say which, when it is compiled.
-"""
+"""Encoding and decoding one tensor, and the steps that the kernel for tables shares."""
 
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from msamp._formats import Format
 from msamp._kernels import reference
 from msamp._kernels.coded import DECODED_CEILING, SCALE_FLOOR, Coded
 from msamp._kernels.gpu.launch import TILE, launch, memory, signed
@@ -29,109 +27,94 @@ from msamp._kernels.gpu.numerics import (
     widen,
 )
 
-_CEILING_BITS = tl.constexpr(bits_of(DECODED_CEILING))
-_FLOOR_BITS = tl.constexpr(bits_of(SCALE_FLOOR))
+CEILING_BITS = tl.constexpr(bits_of(DECODED_CEILING))
+FLOOR_BITS = tl.constexpr(bits_of(SCALE_FLOOR))
 
 
-def encode(
-    values: Tensor, minus: Tensor | None, target: Coded, seed: int | None, keep_scales: bool
-) -> None:
-    if not _fits_a_tile(target):
-        return reference.encode(values, minus, target, seed, keep_scales)
-    return _launch(
-        target,
-        values=memory(values),
-        minus=memory(minus),
-        KEEP_SCALES=keep_scales,
-        **_to(target, seed),
-    )
+def encode(values: Tensor, target: Coded, seed: int | None, keep_scales: bool) -> None:
+    if not fits_a_tile(target.block_size):
+        return reference.encode(values, target, seed, keep_scales)
+    seed = None if seed is None else signed(seed)
+    return _launch(target, values=memory(values), seed=seed, KEEP_SCALES=keep_scales)
 
 
-def decode(source: Coded, weight: float, target: Tensor, add: bool) -> None:
-    if not _fits_a_tile(source):
-        return reference.decode(source, weight, target, add)
-    return _launch(source, out=memory(target), ADD=add, **_from(source, weight))
+def decode(source: Coded, weight: float, target: Tensor) -> None:
+    if not fits_a_tile(source.block_size):
+        return reference.decode(source, weight, target)
+    rows = {}
+    if source.codes.dim() == 2:
+        strides = {"codes_stride": source.codes.stride(0), "scales_stride": source.scales.stride(0)}
+        rows = {"ROWS": len(source.codes), **strides}
+    return _launch(source, out=memory(target), weight=weight, **rows)
 
 
-def recode(source: Coded, weight: float, target: Coded, seed: int | None) -> None:
-    if not _fits_a_tile(target):
-        return reference.recode(source, weight, target, seed)
-    return _launch(target, **_from(source, weight), **_to(target, seed))
+def try_a_launch(device: torch.device) -> None:
+    """Raise if Triton cannot build and start a kernel here."""
+    launch(_write_zero, 1, device, out=torch.empty(1, device=device))
 
 
-def _fits_a_tile(coded: Coded) -> bool:
-    return coded.block_size is None or coded.block_size <= TILE
+@triton.jit
+def _write_zero(out: tl.tensor) -> None:
+    tl.store(out, 0.0)
 
 
-def _from(source: Coded, weight: float) -> dict[str, Any]:
-    codes, scales = source.codes, source.scales
-    arguments = {"row_codes": codes, "row_scales": scales, "weight": weight}
-    if codes.dim() == 2:
-        arguments |= {
-            "ROWS": len(codes),
-            "codes_stride": codes.stride(0),
-            "scales_stride": scales.stride(0),
-        }
-    return arguments
+def fits_a_tile(block_size: int | None) -> bool:
+    return block_size is None or block_size <= TILE
 
 
-def _to(target: Coded, seed: int | None) -> dict[str, Any]:
+def tiling(format: Format, block_size: int | None) -> dict[str, Any]:
+    """Return a kernel's constants for a format.
+
+    A tile has a row for each block. With one scale for the tensor, any row length will do.
+    """
+    block = block_size or 128
+    width = triton.next_power_of_2(block)
     return {
-        "codes": target.codes,
-        "scales": target.scales,
-        "seed": None if seed is None else signed(seed),
+        "MANTISSA_BITS": format.mantissa_bits,
+        "BIAS": format.bias,
+        "MAX_BITS": bits_of(format.max),
+        "BLOCKS": TILE // width,
+        "WIDTH": width,
+        "BLOCK": block,
+        "ONE_SCALE": block_size is None,
     }
 
 
-_UNUSED = dict.fromkeys(
-    ["values", "minus", "row_codes", "row_scales", "codes", "scales", "out", "seed"]
-) | {
+_UNUSED = dict.fromkeys(["values", "out", "seed"]) | {
     "ROWS": 1,
     "codes_stride": 0,
     "scales_stride": 0,
     "weight": 1.0,
     "KEEP_SCALES": False,
-    "ADD": False,
 }
 
 
-def _launch(like: Coded, **arguments: Any) -> None:
-    """A tile has a row for each block. With one scale for the tensor, any row length will do."""
-    numel, block = like.codes.shape[-1], like.block_size or 128
-    width = triton.next_power_of_2(block)
+def _launch(coded: Coded, **arguments: Any) -> None:
+    numel, constants = coded.codes.shape[-1], tiling(coded.format, coded.block_size)
     launch(
-        _transcode,
-        triton.cdiv(numel, TILE // width * block),
-        like.codes.device,
-        **_UNUSED | arguments,
+        _encode_or_decode,
+        triton.cdiv(numel, constants["BLOCKS"] * constants["BLOCK"]),
+        coded.codes.device,
+        **_UNUSED | arguments | constants,
+        codes=coded.codes,
+        scales=coded.scales,
         numel=numel,
-        MANTISSA_BITS=like.format.mantissa_bits,
-        BIAS=like.format.bias,
-        MAX_BITS=bits_of(like.format.max),
-        BLOCKS=TILE // width,
-        WIDTH=width,
-        BLOCK=block,
-        ONE_SCALE=like.block_size is None,
     )
 
 
 @triton.jit(do_not_specialize=["seed", "numel"])
-def _transcode(
+def _encode_or_decode(
     values: tl.tensor,
-    minus: tl.tensor,
-    row_codes: tl.tensor,
-    row_scales: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
     ROWS: tl.constexpr,
     codes_stride: tl.tensor,
     scales_stride: tl.tensor,
     weight: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
     seed: tl.tensor,
     out: tl.tensor,
     numel: tl.tensor,
     KEEP_SCALES: tl.constexpr,
-    ADD: tl.constexpr,
     MANTISSA_BITS: tl.constexpr,
     BIAS: tl.constexpr,
     MAX_BITS: tl.constexpr,
@@ -140,6 +123,7 @@ def _transcode(
     BLOCK: tl.constexpr,
     ONE_SCALE: tl.constexpr,
 ) -> None:
+    """Encode `values`, or decode to `out`: whichever is not None when it is compiled."""
     first = tl.program_id(0).to(tl.int64) * BLOCKS
     blocks = first + tl.arange(0, BLOCKS)[:, None]
     columns = tl.arange(0, WIDTH)[None, :]
@@ -151,14 +135,10 @@ def _transcode(
         if whole != (MASKED == 1):
             mask = (at < numel) & (columns < BLOCK) if MASKED else None
             scale_mask = blocks * BLOCK < numel if MASKED else None
-            if values is not None:
-                real = load_real(values + at, mask)
-                if minus is not None:
-                    real -= load_real(minus + at, mask)
-            else:
-                real = _sum_rows(
-                    row_codes + at,
-                    row_scales + scale_at,
+            if out is not None:
+                real = sum_rows(
+                    codes + at,
+                    scales + scale_at,
                     ROWS,
                     codes_stride,
                     scales_stride,
@@ -167,24 +147,22 @@ def _transcode(
                     scale_mask,
                     MANTISSA_BITS,
                 )
-            if out is not None:
-                if ADD:
-                    real = load_real(out + at, mask) + real
                 store_real(out + at, real, mask)
             else:
+                real = load_real(values + at, mask)
                 if KEEP_SCALES:
                     scale = load(scales + scale_at, scale_mask)
                 else:
-                    scale = _block_scales(real, MAX_BITS)
+                    scale = scale_for(block_amaxes(real), MAX_BITS)
                     tl.store(scales + scale_at, scale, scale_mask)
                 random = None if seed is None else random_bits(seed, at)
                 tl.store(
-                    codes + at, _codes(real, scale, random, MANTISSA_BITS, BIAS, MAX_BITS), mask
+                    codes + at, codes_for(real, scale, random, MANTISSA_BITS, BIAS, MAX_BITS), mask
                 )
 
 
 @triton.jit
-def _sum_rows(
+def sum_rows(
     codes: tl.tensor,
     scales: tl.tensor,
     ROWS: tl.constexpr,
@@ -204,15 +182,20 @@ def _sum_rows(
 
 
 @triton.jit
-def _block_scales(real: tl.tensor, MAX_BITS: tl.constexpr) -> tl.tensor:
-    amax = tl.max(bits(real) & MAGNITUDE_BITS, axis=1, keep_dims=True)
-    largest = floats(tl.full(amax.shape, MAX_BITS, tl.int32))
-    scale = tl.div_rn(floats(tl.minimum(amax, _CEILING_BITS)), largest)
-    return floats(tl.where(amax < INFINITY_BITS, tl.maximum(bits(scale), _FLOOR_BITS), NAN_BITS))
+def block_amaxes(real: tl.tensor) -> tl.tensor:
+    """Return bits: compared as integers, NaN beats infinity."""
+    return tl.max(bits(real) & MAGNITUDE_BITS, axis=1, keep_dims=True)
 
 
 @triton.jit
-def _codes(
+def scale_for(amax: tl.tensor, MAX_BITS: tl.constexpr) -> tl.tensor:
+    largest = floats(tl.full(amax.shape, MAX_BITS, tl.int32))
+    scale = tl.div_rn(floats(tl.minimum(amax, CEILING_BITS)), largest)
+    return floats(tl.where(amax < INFINITY_BITS, tl.maximum(bits(scale), FLOOR_BITS), NAN_BITS))
+
+
+@triton.jit
+def codes_for(
     real: tl.tensor,
     scale: tl.tensor,
     random: tl.tensor,

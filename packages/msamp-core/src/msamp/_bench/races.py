@@ -12,8 +12,8 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 import msamp
-from msamp._cli import bench_optimizer, gpt
-from msamp._cli.timing import OURS, Race
+from msamp._bench import gpt, optimizers
+from msamp._bench.timing import OURS, Race
 from msamp.ddp import FP8HookState, fp8_compress_hook
 from msamp.distributed import _stock
 
@@ -40,7 +40,7 @@ def codec(numel: int, device: torch.device) -> Iterator[Race]:
 
 def adam(numel: int, device: torch.device) -> Iterator[Race]:
     """A step of LBAdamW against torch's fused AdamW."""
-    steps = bench_optimizer.contenders(numel, device)
+    steps = optimizers.contenders(numel, device)
     yield Race(
         "adam", numel, {"fused AdamW": steps["stock"], OURS: steps["msamp"]}, collective=False
     )

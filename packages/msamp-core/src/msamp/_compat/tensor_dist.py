@@ -1,7 +1,6 @@
 """`TensorDist`: broadcast and all-reduce of many tensors, plain or scaled, in buckets."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,15 +8,21 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp
 
+from msamp._compat.stored import Scaled, scaled_layout, stored_op
+from msamp._engine import entry, ops
+from msamp._engine.entry import Call
+from msamp._engine.guards import collective
+from msamp._engine.plan import Request
 from msamp._kernels import codec
 from msamp._tensor import ScalingTensor
-from msamp.distributed import _algorithms
-from msamp.distributed._call import Call, check_tensor, is_outsider
-from msamp.distributed._parts import ExactPart, Part
-from msamp.distributed._stored_parts import BlockScaledPart, ScaledPart, reduce_stored_with
+from msamp.distributed import _lists
+from msamp.distributed._call import is_outsider, make_call, root_of
+from msamp.distributed._cuts import UNCOUNTED, Cut, Span
 
 Item = Tensor | ScalingTensor
 Items = Item | Iterable[Item | None] | None
+
+_PLAIN, _STORED = (Cut((Span(exact_because=reason),)) for reason in ("plain tensor", UNCOUNTED))
 
 
 class TensorDist:
@@ -32,6 +37,7 @@ class TensorDist:
     ALL_REDUCE_BUCKET_SIZE = 512 << 20
 
     @staticmethod
+    @collective
     def broadcast(
         tensors: Items,
         src: int,
@@ -40,16 +46,16 @@ class TensorDist:
     ) -> None:
         """Copy the tensors of global rank `src`, with their scales and amax history, to all."""
         for call, bucket in _calls("TensorDist.broadcast", _listed(tensors), bucket_size, group):
-            root = call.root("src", src, None)
-            parts = [_joined(call, [_stored(item) for item in bucket])]
-            if metas := [item.meta for item in bucket if isinstance(item, ScalingTensor)]:
-                parts.append(
-                    _joined(call, [t for meta in metas for t in (meta.scale_inv, meta.amax)])
-                )
-                parts[0].exact_because = parts[1].exact_because = None
-            call.launch(partial(_algorithms.broadcast, parts, root), parts, [], async_op=False)
+            metas = [item.meta for item in bucket if isinstance(item, ScalingTensor)]
+            flats = [
+                *map(_stored, bucket),
+                *(t for meta in metas for t in (meta.scale_inv, meta.amax)),
+            ]
+            cuts = [_STORED if metas else _PLAIN] * len(flats)
+            _lists.broadcast(call, flats, root_of(call, "src", src), cuts)
 
     @staticmethod
+    @collective
     def all_reduce(
         tensors: Items,
         op: Any,
@@ -70,14 +76,13 @@ class TensorDist:
         dtypes = {item.dtype for item in items if isinstance(item, Tensor)}
         for call, bucket in _calls("TensorDist.all_reduce", items, bucket_size, group):
             # Checked against all buckets, so that a bad operator fails before the first is sent.
-            name = call.reduce_with(op, dtypes)
-            if scaled:
-                reduce_stored_with(call, op)
-            parts = [_scaled(call, item) for item in bucket if isinstance(item, ScalingTensor)]
-            parts = parts or [_joined(call, [_stored(item) for item in bucket])]
-            call.launch(
-                partial(_algorithms.all_reduce, parts, name, None), parts, [], async_op=False
-            )
+            name = stored_op(call.name, op) if scaled else ops.op_name(op)
+            for dtype in dtypes:
+                ops.check_op(name, dtype)
+            if isinstance(bucket[0], ScalingTensor):
+                _reduce_scaled(call, bucket, name)
+            else:
+                _lists.all_reduce(call, [*map(_stored, bucket)], op, [_PLAIN] * len(bucket))
 
     @staticmethod
     def all_reduce_sum(
@@ -126,22 +131,18 @@ def _calls(
         raise ValueError(f"{name} expects a positive bucket_size, but got {bucket_size}")
     if not dist.is_initialized() or is_outsider(group, name):
         return
-    for item in items:
-        check_tensor(name, _stored(item), "tensors", written=True)
+    entry.check_tensors(name, stored := [_stored(item) for item in items])
+    for tensor in stored:
+        if not tensor.is_contiguous():
+            entry.check_writable(name, tensor)
     for bucket in _buckets(items, bucket_size):
-        call = Call(name, group)
-        call.facts["size"] = [item.numel() for item in bucket]
-        call.facts["dtype"] = _kind(bucket[0])[0]
-        call.facts["block and window sizes"] = [
-            (item.meta.block_size, item.meta.window_size)
-            for item in bucket
-            if isinstance(item, ScalingTensor)
-        ]
-        yield call, bucket
+        yield make_call(name, group), bucket
 
 
-def _kind(item: Item) -> tuple[object, torch.device]:
-    return item.qtype if isinstance(item, ScalingTensor) else item.dtype, item.device
+def _kind(item: Item) -> tuple[object, ...]:
+    if isinstance(item, ScalingTensor):
+        return item.qtype, item.meta.block_size, item.device
+    return item.dtype, item.device
 
 
 def _buckets(items: Sequence[Item], bucket_size: int) -> list[list[Item]]:
@@ -158,20 +159,23 @@ def _buckets(items: Sequence[Item], bucket_size: int) -> list[list[Item]]:
     return buckets
 
 
-def _joined(call: Call, tensors: Sequence[Tensor]) -> Part:
-    """Return one exact part for all of `tensors`. Two copies cost less than a part for each."""
-    flats = [call.writes(tensor, "tensors") for tensor in tensors]
-    joined = flats[0] if len(flats) == 1 else call.reads(torch.cat(flats), "tensors")
-    if len(flats) > 1:
-        pieces = joined.split_with_sizes([flat.numel() for flat in flats])
-        call.after.insert(0, lambda: torch._foreach_copy_(flats, pieces))
-    return ExactPart(joined, joined, joined.dtype, "plain tensor")
-
-
-def _scaled(call: Call, item: ScalingTensor) -> Part:
-    value = call.writes(item.value, "tensors")
-    if item.meta.block_size is not None:
-        return BlockScaledPart(value, call.writes(item.meta.scale_inv, "scale_inv"), item.meta)
-    part = ScaledPart(value, item.meta, codec.amax(item.dequantize()))
-    call.tensors.append(part.header)
-    return part
+def _reduce_scaled(call: Call, bucket: list[Any], op: str) -> None:
+    how = Scaled(op, bucket[0].qtype, bucket[0].meta.block_size)
+    request = Request("all_reduce", scaled_layout, (how, len(bucket)), op, reducer=how)
+    values = [item.value for item in bucket]
+    if how.block_size is not None:
+        entry.run(call, request, [*values, *(item.meta.scale_inv for item in bucket)], [])
+        return
+    headers = torch.stack(
+        [
+            t
+            for item in bucket
+            for t in (item.meta.scale_inv.reshape(()), codec.amax(item.dequantize()))
+        ]
+    ).view(-1, 2)
+    new = headers.clone()  # Apart, since later chunks still send the old ones.
+    entry.run(call, request, [*values, *headers, *new], [])
+    for item, (scale_inv, amax) in zip(bucket, new, strict=True):
+        if item.numel():
+            item.meta.scale_inv.copy_(scale_inv)
+            item.meta.amax[0] = amax

@@ -9,12 +9,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp, Work
 
+from msamp._compat import raw_codes
+from msamp._compat.interception import Fp8Reductions
+from msamp._engine.guards import collective
 from msamp._formats import Dtypes, QType, check_qtype
 from msamp._kernels import backends
-from msamp.distributed import _raw_codes
-from msamp.distributed._call import EXACT, Call, is_outsider
-from msamp.distributed._collectives import launch_reduce
-from msamp.distributed._interception import Fp8Reductions
+from msamp.distributed import _lists
+from msamp.distributed._call import EXACT, is_outsider, make_call, root_of
 
 
 class _Switch(threading.local):
@@ -95,18 +96,19 @@ class DistOp:
         backends.load("native")
 
 
+@collective
 def _reduce(
     name: str, tensor: Tensor, qtype: QType, dst: int | None, op: Any, group: Any, async_op: bool
 ) -> Work | None:
     check_qtype(qtype)
     if is_outsider(group, name):
         return None
-    call = Call(name, group, EXACT)
-    root = None if dst is None else call.root("dst", dst, None)
+    call = make_call(name, group, EXACT, async_op)
+    root = None if dst is None else root_of(call, "dst", dst)
     if Dtypes.is_fp8_qtype(qtype):
-        return _raw_codes.reduce(call, [tensor], qtype, op, root, async_op)
+        return raw_codes.reduce(call, [tensor], qtype, op, root)
     if dst is None and isinstance(tensor, Tensor) and tensor.is_contiguous():
         work: Work | None = dist.all_reduce(tensor, op, call.group, async_op)
         return work
     # Gloo's reduce leaves partial sums on the other ranks, and it mishandles strided tensors.
-    return launch_reduce(call, tensor, op, root, async_op)
+    return _lists.all_reduce(call, [tensor], op, dst=root)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from msamp._cli.arguments import UsageError
+from msamp._bench.usage import UsageError
 
 VOCABULARY = 256
 _HEAD_WIDTH = 32

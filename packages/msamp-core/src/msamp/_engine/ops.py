@@ -1,7 +1,7 @@
 """Reduction operators, applied to the rows that a rank has received."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -9,15 +9,14 @@ from torch.distributed import ReduceOp
 
 _COMBINE: dict[str, Callable[..., Tensor]] = {
     "SUM": torch.add,
-    "AVG": torch.add,
-    "MAX": torch.maximum,  # Unlike Gloo's, these two keep NaN.
-    "MIN": torch.minimum,
     "PRODUCT": torch.mul,
     "BAND": torch.bitwise_and,
     "BOR": torch.bitwise_or,
     "BXOR": torch.bitwise_xor,
 }
 SUMS = ("SUM", "AVG")
+_FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
 
 
 def op_name(op: Any) -> str:
@@ -34,44 +33,66 @@ def check_op(op: str, dtype: torch.dtype) -> None:
         raise TypeError(f"cannot reduce {dtype}: use DistOp for tensors that hold FP8 codes")
     if dtype.is_complex:
         allowed = [*SUMS]
-    elif dtype.is_floating_point:
+    elif dtype in _FLOATS:
         allowed = [*SUMS, "MAX", "MIN", "PRODUCT"]
+    elif dtype in _INTEGERS:
+        allowed = ["MAX", "MIN", *_COMBINE]
     else:
-        allowed = [name for name in _COMBINE if name != "AVG"]
+        raise TypeError(f"cannot reduce {dtype}: torch has no arithmetic for it")
     if op not in allowed:
         raise ValueError(f"op must be one of {allowed} for {dtype}, but got {op}")
 
 
-def row_weight(op: str, rows: int) -> float:
-    """Return the factor on each of `rows` terms of a SUM or an AVG."""
-    return 1 / rows if op == "AVG" else 1.0
+class Reducer(Protocol):
+    """Makes a reduction that the kernels do not. It is part of a plan's key, so it is hashable."""
+
+    def __call__(
+        self, rows: Tensor, out: Tensor, *, wire: Any, payloads: Sequence[Sequence[int]]
+    ) -> None:
+        """Reduce `rows` of bytes, each a message, to `out`, which may be the first of them.
+
+        `wire` is their dtype, or None for codes. `payloads` has each one's offset and its number
+        of values.
+        """
 
 
-def reduce_rows(rows: Tensor | Sequence[Tensor], op: str, *, reuse_first: bool = False) -> Tensor:
-    """Reduce rows in order. Real numbers are summed in float32 or wider.
+class ByTorch(NamedTuple):
+    """Reduces exact values of one dtype."""
 
-    With `reuse_first`, the result may overwrite the first row rather than take new memory.
-    """
+    op: str
+
+    def __call__(
+        self, rows: Tensor, out: Tensor, *, wire: Any, payloads: Sequence[Sequence[int]]
+    ) -> None:
+        out.view(wire).copy_(reduce_rows(rows.view(wire), self.op))
+
+
+def reduce_rows(rows: Tensor, op: str) -> Tensor:
+    """Reduce rows. Real numbers are summed in order, in float32 or wider."""
+    if op in ("MAX", "MIN"):  # Unlike Gloo's and NCCL's, these keep NaN.
+        return rows.amax(dim=0) if op == "MAX" else rows.amin(dim=0)
+    if op == "SUM" and rows.dtype in _INTEGERS:
+        return rows.sum(dim=0, dtype=rows.dtype)
     first, *others = rows
     wide = torch.promote_types(first.dtype, torch.float32)
-    total: Tensor = first.to(
-        wide if first.is_floating_point() else first.dtype, copy=not reuse_first
-    )
+    total: Tensor = first.to(wide if first.is_floating_point() else first.dtype, copy=True)
     if op != "AVG":
         for row in others:
             _COMBINE[op](total, row, out=total)
         return total
-    shrink, divisor = average_factors(len(rows))
+    shrink, divisor = average_factors(op, len(rows))
     total *= shrink
     for row in others:
         total.add_(row, alpha=shrink)
     return total if divisor == 1 else total.div_(divisor)
 
 
-def average_factors(count: int) -> tuple[float, float]:
+def average_factors(op: str, count: int) -> tuple[float, float]:
     """Return what to multiply each of `count` terms by, and what to divide their sum by.
 
     The first is a power of two: it is exact, and keeps an average that fits from overflowing.
     """
+    if op != "AVG":
+        return 1.0, 1.0
     shrink = 0.5 ** (count - 1).bit_length()
     return shrink, count * shrink

@@ -11,9 +11,10 @@ from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp, Work
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from msamp._compat import raw_codes
+from msamp._engine.entry import Call
 from msamp._formats import QType
-from msamp.distributed import _raw_codes
-from msamp.distributed._call import Call
+from msamp.distributed._call import make_call
 
 _REDUCTIONS = ("c10d::allreduce_", "c10d::allreduce_coalesced_", "c10d::reduce_")
 _SCATTERS = (
@@ -24,7 +25,7 @@ _SCATTERS = (
 
 
 class Fp8Reductions(TorchDispatchMode):
-    """Sends the reductions of byte tensors to `_raw_codes`, and lets all else pass."""
+    """Sends the reductions of byte tensors to `raw_codes`, and lets all else pass."""
 
     def __init__(self, qtype: QType) -> None:
         super().__init__()
@@ -34,19 +35,19 @@ class Fp8Reductions(TorchDispatchMode):
         name = func.name()
         if (
             name not in _REDUCTIONS + _SCATTERS
-            or _listed(args[0])[0].dtype not in _raw_codes.CODE_DTYPES
+            or _listed(args[0])[0].dtype not in raw_codes.CODE_DTYPES
         ):
             return func(*args, **(kwargs or {}))
         outputs = _listed(args[0])
         if name in _REDUCTIONS:
             call, op = _unbox(*args[1:3])
             dst = args[3] if name == "c10d::reduce_" else None
-            work = _raw_codes.reduce(call, outputs, self.qtype, op, dst, async_op=True)
+            work = raw_codes.reduce(call, outputs, self.qtype, op, dst)
         else:
             # The group's collectives finish in order, so the last work stands for all.
             for output, inputs in zip(outputs, _listed(args[1]), strict=True):
                 call, op = _unbox(*args[2:4])
-                work = _raw_codes.reduce_scatter(call, output, _listed(inputs), self.qtype, op)
+                work = raw_codes.reduce_scatter(call, output, _listed(inputs), self.qtype, op)
         return _box(work) if len(func._schema.returns) == 1 else (args[0], _box(work))
 
 
@@ -55,7 +56,8 @@ def _listed(tensors: Any) -> Any:
 
 
 def _unbox(group: Any, op: Any) -> tuple[Call, ReduceOp.RedOpType]:
-    return Call("DistOp.enable_fp8", ProcessGroup.unbox(group)), ReduceOp.RedOpType(op.op())
+    call = make_call("DistOp.enable_fp8", ProcessGroup.unbox(group), async_op=True)
+    return call, ReduceOp.RedOpType(op.op())
 
 
 def _box(work: Work | None) -> Any:

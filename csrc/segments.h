@@ -1,0 +1,183 @@
+// One segment of a table, for any set of lanes.
+//
+// The arithmetic is that of `_transcode` in msamp/_kernels/reference.py, operation for operation.
+#pragma once
+
+#include "codec.h"
+
+namespace msamp {
+namespace {
+
+// A job's operands, as pointers.
+struct Operands {
+  const SegmentJob& job;
+
+  uint8_t* address(int64_t tensor, int64_t at) const {
+    return reinterpret_cast<uint8_t*>((tensor == kScratch ? job.scratch : job.addresses[tensor]) +
+                                      at);
+  }
+  Values values(const Operand& of, int64_t row = 0) const {
+    return {address(of.tensor, of.at + row * job.stage.row_bytes), static_cast<Dtype>(of.type)};
+  }
+  Coded coded(const Operand& of) const {
+    const Stage& stage = job.stage;
+    return {address(of.tensor, of.at),
+            reinterpret_cast<float*>(address(of.tensor, of.scales_at)),
+            stage.rows,
+            stage.row_bytes,
+            stage.row_bytes / int64_t{sizeof(float)},
+            stage.format,
+            stage.block_size ? stage.block_size : job.segment.numel};
+  }
+  uint32_t* amax() const {
+    return reinterpret_cast<uint32_t*>(address(kAmaxes, job.segment.amax_at));
+  }
+};
+
+// Writes `combine(value of the strip, value of `with`)` to the tile, which becomes the strip.
+template <class L, class Combine>
+inline void combine_into(float* tile, Strip& strip, Values with, Combine combine) {
+  with_values(with, [=, from = strip.values, at = strip.at, count = strip.count](const auto* all) {
+    for_lanes<L>(count, [=](auto lanes, int64_t i) {
+      lanes.store(tile + i, combine(lanes.load(from + i), lanes.load(all + at + i)));
+    });
+  });
+  strip.values = tile;
+}
+
+// Returns the real values that the source's rows add up to.
+template <class L, class Fmt>
+Strip read_strip(const Operands operands, int64_t at, int64_t count, float* tile) {
+  const Stage& stage = operands.job.stage;
+  const Segment& segment = operands.job.segment;
+  if (segment.source.type == kCoded) {
+    sum_rows<L, Fmt>(operands.coded(segment.source), stage.weight, at, at + count, tile);
+    return {tile, at, count};
+  }
+  Strip strip = load_strip<L>(operands.values(segment.source), at, count, tile);
+  const auto each = [&](auto change) {
+    for_lanes<L>(count, [=, from = strip.values](auto lanes, int64_t i) {
+      lanes.store(tile + i, change(lanes.load(from + i)));
+    });
+    strip.values = tile;
+  };
+  const float shrink = stage.shrink, divisor = stage.divisor;
+  if (shrink != 1.0f) each([=](auto value) { return value * shrink; });
+  for (int64_t row = 1; row < stage.rows; ++row) {
+    combine_into<L>(tile, strip, operands.values(segment.source, row),
+                    [=](auto total, auto value) { return total + value * shrink; });
+  }
+  if (divisor != 1.0f) each([=](auto value) { return value / divisor; });
+  if (stage.differences && segment.other.type != kNone) {
+    combine_into<L>(tile, strip, operands.values(segment.other),
+                    [](auto value, auto earlier) { return value - earlier; });
+  }
+  return strip;
+}
+
+// The scale of a tensor that has only one. For a sum, the rows' scales give a bound.
+template <class Fmt>
+float one_scale(const Operands operands) {
+  const Stage& stage = operands.job.stage;
+  const Segment& segment = operands.job.segment;
+  if (segment.source.type != kCoded) {
+    const float scale = block_scale<Fmt>(*operands.amax());
+    return segment.power_of_two ? power_of_two_above<Fmt>(scale) : scale;
+  }
+  const Coded rows = operands.coded(segment.source);
+  float bound = rows.scales[0] * stage.shrink;
+  for (int64_t row = 1; row < rows.rows; ++row) {
+    bound += rows.scales[row * rows.scales_stride] * stage.shrink;
+  }
+  bound /= stage.divisor;
+  constexpr float kCeiling = kDecodedCeiling / Fmt::kMax;
+  return bound < FLT_MIN ? FLT_MIN : bound > kCeiling ? kCeiling : bound;
+}
+
+// Adds what encoding has taken from the strip, times `factor`, to the residual.
+template <class L, class Fmt>
+void record_loss(const Strip strip, const Coded coded, float factor, BFloat16* residual) {
+  for_blocks(coded.block_size, strip.at, strip.at + strip.count,
+             [=](int64_t block, int64_t at, int64_t count) {
+               const float* const meant = strip.values + (at - strip.at);
+               BFloat16* const lost = residual + at;
+               const auto record = [=](auto lanes, int64_t i, auto decoded) {
+                 lanes.store(lost + i,
+                             lanes.load(lost + i) - (decoded - lanes.load(meant + i)) * factor);
+               };
+               L::template for_decoded<Fmt>(coded.codes + at, count, coded.scales[block], record);
+             });
+}
+
+template <class L, class Fmt>
+void encode_segment(const Operands operands, int64_t begin, int64_t end, float* tile) {
+  const Stage& stage = operands.job.stage;
+  const Segment& segment = operands.job.segment;
+  Rounding rounding = operands.job.rounding;
+  rounding.seed += uint32_t(segment.noise);
+  Coded target = operands.coded(segment.target);
+  float scale;
+  if (!stage.block_size) {  // Threads share the segment, so each works with a copy.
+    scale = one_scale<Fmt>(operands);
+    if (begin == 0) *target.scales = scale;
+    target.scales = &scale;
+  }
+  const int64_t size = stage.block_size ? strip_size(stage.block_size) : kStripValues;
+  for (int64_t at = begin; at < end; at += size) {
+    const Strip strip = read_strip<L, Fmt>(operands, at, smaller(size, end - at), tile);
+    if (stage.block_size) {
+      encode_strip<L, Fmt>(strip, target, rounding, segment.power_of_two);
+    } else {
+      encode_strip_with_scales<L, Fmt>(strip, target, rounding);
+    }
+    if (stage.feedback != 0.0f) {
+      record_loss<L, Fmt>(strip, target, stage.feedback,
+                          static_cast<BFloat16*>(operands.values(segment.other).data));
+    }
+  }
+}
+
+template <class L, class Fmt>
+void read_segment(const Operands operands, int64_t begin, int64_t end, float* tile) {
+  const Operand& target = operands.job.segment.target;
+  uint32_t amax = 0;
+  for (int64_t at = begin; at < end; at += kStripValues) {
+    const Strip strip = read_strip<L, Fmt>(operands, at, smaller(kStripValues, end - at), tile);
+    if (target.type == kAmax) {
+      amax = Scalar::max(amax, amax_bits<L>(strip.values, strip.count));
+      continue;
+    }
+    with_values(operands.values(target), [=](auto* all) {
+      for_lanes<L>(strip.count, [=](auto lanes, int64_t i) {
+        lanes.store(all + at + i, lanes.load(strip.values + i));
+      });
+    });
+  }
+  if (target.type != kAmax) return;
+  uint32_t* const shared = operands.amax();
+#pragma omp critical(msamp_amax)
+  *shared = Scalar::max(*shared, amax);
+}
+
+template <class L>
+void transcode(const SegmentJob& job, int64_t begin, int64_t end, float* tile) {
+  const Operands operands{job};
+  const Operand &source = job.segment.source, &target = job.segment.target;
+  if (source.type == kBytes) {
+    std::memmove(operands.address(target.tensor, target.at + begin),
+                 operands.address(source.tensor, source.at + begin), end - begin);
+  } else if (source.type == kCoded && target.type != kCoded) {
+    const DecodeJob decoding{operands.coded(source), job.stage.weight, operands.values(target),
+                             job.stage.differences};
+    decode<L>(decoding, begin, end, tile);
+  } else {
+    with_format(job.stage.format, [&](auto format) {
+      using Fmt = decltype(format);
+      const auto run = target.type == kCoded ? encode_segment<L, Fmt> : read_segment<L, Fmt>;
+      run(operands, begin, end, tile);
+    });
+  }
+}
+
+}  // namespace
+}  // namespace msamp

@@ -1,0 +1,1 @@
+"""MS-AMP's `DistOp` and `TensorDist`, and what only they need."""

@@ -1,0 +1,154 @@
+"""The collective algorithms, written once for every transport, format and topology.
+
+A reduction has two phases:
+
+1. Every rank encodes each owner's message and sends it there. The owner sums them in rank order.
+2. The owner encodes the sum once and sends it to all. Everyone decodes it, the owner too.
+
+On a two-level topology a message goes through its *relay*: the rank in each node on the owner's
+rail. In phase 1 the relay first gets its node's float32 sum, and in phase 2 it hands the payloads
+round its node. Either way a value is rounded twice at most.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from msamp._engine.draft import Draft, Site, scratch
+from msamp._engine.gathering import Gathering
+from msamp._engine.layout import Pieces
+from msamp._engine.messages import Cutter, Messages, Placement, shared_out
+from msamp._engine.steps import IDLE, NOWHERE, Team, Transfer
+from msamp._engine.summing import Reduction, Summing
+from msamp._engine.topology import Topology
+from msamp._formats import Codec
+from msamp._kernels.segments import NONE
+
+
+def all_reduce(
+    pieces: Pieces, codec: Codec, site: Site, how: Reduction, dst: int | None = None
+) -> Draft:
+    """Reduce into the targets on every rank, or only on `dst`."""
+    summing = Summing(pieces, codec, site, how)
+    topology, cutter = site.topology, summing.cutter()
+    if pieces.residual.any():  # An owner keeps the residual of its sums, in any bucket.
+        messages = cutter.by_owner(shared_out(summing.pieces, topology.size, codec))
+    else:
+        messages = cutter.evenly(summing.pieces)
+    draft = Draft(site, messages.chunks)
+    gathering = Gathering(draft, messages, codec, site)
+    rows = summing.collect(draft, messages)
+    if dst is None:
+        rows.reduce_to_payloads(gathering.own_at)
+        gathering.spread(spare_at=rows.at)
+    else:
+        own_at = draft.reserve(gathering.own_bytes)
+        rows.reduce_to_payloads(np.full(messages.chunks, own_at))
+        gathering.deliver(own_at, dst)
+    return draft
+
+
+def reduce_scatter(pieces: Pieces, codec: Codec, site: Site, how: Reduction) -> Draft:
+    """Reduce each piece into its owner's target. The sum is not rounded to FP8."""
+    summing = Summing(pieces, codec, site, how)
+    messages = summing.cutter().by_owner(summing.pieces)
+    draft = Draft(site, messages.chunks)
+    summing.collect(draft, messages).reduce_to_targets()
+    return draft
+
+
+def all_gather(pieces: Pieces, codec: Codec, site: Site, differences: bool = False) -> Draft:
+    """Send each piece from its owner to the targets on every rank."""
+    topology, spares = site.topology, site.tuning.collectives
+    cost = 1 + spares / topology.rails
+    messages = Cutter(codec, topology.size, site.tuning, cost).by_owner(pieces)
+    draft = Draft(site, messages.chunks)
+    gathering = Gathering(draft, messages, codec, site, differences)
+    draft.pack(messages, gathering.placement.at, codec, differences)
+    gathering.spread(draft.reserve(gathering.own_bytes * topology.nodes * spares))
+    return draft
+
+
+def broadcast(pieces: Pieces, codec: Codec, site: Site, src: int) -> Draft:
+    """Send `src`'s pieces to the targets on every rank. The payload enters each node once."""
+    draft, messages, placement = as_one_message(pieces, codec, site)
+    sizes = placement.rail_bytes.tolist()
+    draft.pack(messages, placement.at, codec)
+    if site.tuning.collectives:
+        everyone = site.topology.everyone
+        regions = (scratch(0, size) for size in sizes)
+        draft.add(Transfer("broadcast", everyone, each, each, root=src) for each in regions)
+    else:
+        for step in zip(*(_relay(size, src, site.topology) for size in sizes), strict=True):
+            draft.add(step)
+    draft.bytes_if_exact = draft.bytes_sent * int(pieces.nbytes_if_exact.sum()) // sum(sizes)
+    draft.unpack(messages, placement.at, codec)
+    return draft
+
+
+def all_to_all(pieces: Pieces, codec: Codec, site: Site) -> Draft:
+    """Send the pieces that have a source to their `owner`, and receive those with a target.
+
+    Ranks do not know each other's sizes, so only the first chunk is one that all take part in.
+    """
+    flat, outgoing = site.topology.flattened(), pieces.source_type != NONE
+    cutter = Cutter(codec, flat.size, site.tuning, cost=2)
+    sent, received = cutter.by_pair(pieces.take(outgoing), pieces.take(~outgoing))
+    out, back = (side.place(side.segments.nbytes(codec), flat) for side in (sent, received))
+    draft = Draft(site, sent.chunks)
+    out_at, back_at = draft.reserve(out.nbytes), draft.reserve(back.nbytes)
+    draft.pack(sent, out_at + out.at, codec)
+    sizes = zip(out.sizes[:, 0].tolist(), back.sizes[:, 0].tolist(), strict=True)
+    draft.add(
+        (
+            Transfer(
+                "exchange" if chunk else "all_to_all",
+                flat.everyone,
+                scratch(out_at, sum(sends)),
+                scratch(back_at, sum(receives)),
+                sends,
+                receives,
+            )
+            for chunk, (sends, receives) in enumerate(sizes)
+        ),
+        if_exact=pieces.nbytes_if_exact[outgoing & (pieces.owner != flat.rank)].sum(),
+    )
+    draft.unpack(received, back_at + back.at, codec)
+    return draft
+
+
+def as_one_message(pieces: Pieces, codec: Codec, site: Site) -> tuple[Draft, Messages, Placement]:
+    """Start a draft whose chunks have all their segments end to end, at the scratch's start."""
+    messages = Cutter(codec, 1, site.tuning, cost=1).evenly(pieces)
+    placement = messages.place(messages.segments.nbytes(codec), Topology([[0]], 0))
+    draft = Draft(site, messages.chunks)
+    draft.reserve(placement.nbytes)
+    return draft, messages, placement
+
+
+def _relay(nbytes: int, src: int, topology: Topology) -> Iterator[Transfer]:
+    """A broadcast by sends. `src` deals the payload out along its rail, whose ranks share it."""
+    home, rail = topology.place_of(src)
+    on_rail, whole = topology.rail == rail, scratch(0, nbytes)
+    others = [rank for rank in topology.own_rail.ranks if rank != src]
+    if not on_rail or not others:
+        yield from (IDLE, IDLE)
+    else:
+        edges = (nbytes * np.arange(len(others) + 1) // len(others)).tolist()
+        shares, nothing = np.diff(edges).tolist(), [0] * topology.nodes
+        if topology.rank == src:
+            dealt = [*shares[:home], 0, *shares[home:]]
+            yield from (
+                Transfer("exchange", topology.own_rail, whole, NOWHERE, dealt, nothing),
+                IDLE,
+            )
+        else:
+            team = Team("rail", others, others.index(topology.rank))
+            own = scratch(edges[team.place], shares[team.place])
+            due = [*nothing[:home], shares[team.place], *nothing[home + 1 :]]
+            yield Transfer("exchange", topology.own_rail, NOWHERE, own, nothing, due)
+            yield Transfer("all_gather", team, own, whole, receive_sizes=shares)
+    if topology.two_level:
+        sizes = [nbytes * (each == rail) for each in range(topology.rails)]
+        sent = whole if on_rail else NOWHERE
+        yield Transfer("all_gather", topology.node_for_gathers, sent, whole, receive_sizes=sizes)

@@ -1,0 +1,136 @@
+"""The one way into the engine: it checks a call, runs it, and has it counted."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from msamp._engine import agreement, settings
+from msamp._engine.channel import NVLINKED, channel_for
+from msamp._engine.draft import Site
+from msamp._engine.guards import labelled
+from msamp._engine.job import Job
+from msamp._engine.layout import Context
+from msamp._engine.plan import Plan, Request
+from msamp._engine.work import Work
+from msamp._formats import Recipe
+from msamp._kernels import backends, seeds
+
+
+class Call(NamedTuple):
+    """How a collective was called."""
+
+    name: str
+    group: ProcessGroup
+    recipe: Recipe
+    kind: str
+    """The name of its traffic in `stats()`."""
+    async_op: bool = False
+    seed: int | None = None
+    """For stochastic rounding. None: one from torch's generator."""
+    of_activations: bool = False
+    finishes_at_wait: bool = False
+    """The caller waits for it, at the same point on every rank."""
+
+
+def run(
+    call: Call,
+    request: Request,
+    tensors: Sequence[Tensor],
+    results: list[Tensor],
+    after: Callable[[], object] | None = None,
+    held: Sequence[Tensor] = (),
+) -> Work | None:
+    """Run a collective on `tensors`, which its layout numbers from `FIRST_TENSOR`.
+
+    Args:
+        results: What the work's future holds.
+        after: Called once the results are in place, on a GPU in stream order.
+        held: Tensors to keep until the device is done, since they are from a third stream.
+    """
+    with labelled(call.name):
+        work = Work(call.name, results)
+        if tensors:
+            _submit(call, request, tensors, work, after, held)
+        else:  # No rank has any, and there is no telling which device the group serves.
+            work.finish()
+        if call.async_op:
+            return work
+        work.wait()
+    return None
+
+
+def check_tensors(name: str, tensors: Sequence[Tensor]) -> None:
+    """Raise unless all are plain tensors."""
+    for tensor in tensors:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} expects a tensor, but got {type(tensor).__name__}")
+        if tensor.layout is not torch.strided or (
+            type(tensor) is not Tensor and hasattr(tensor, "__tensor_flatten__")
+        ):
+            raise TypeError(
+                f"{name} expects a plain dense tensor, but got a {type(tensor).__name__} with "
+                f"layout {tensor.layout}"
+            )
+
+
+def check_writable(name: str, tensor: Tensor) -> None:
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    if any(length > 1 and not stride for length, stride in steps) and tensor.numel():
+        raise ValueError(f"{name} cannot write to an expanded tensor")
+
+
+def _submit(
+    call: Call,
+    request: Request,
+    tensors: Sequence[Tensor],
+    work: Work,
+    after: Callable[[], object] | None,
+    held: Sequence[Tensor],
+) -> None:
+    group, recipe, device = call.group, call.recipe, tensors[0].device
+    if len(devices := {tensor.device for tensor in tensors}) > 1:
+        raise ValueError(
+            f"{call.name} expects its tensors on one device, but got {sorted(map(str, devices))}"
+        )
+    backends.refuse_capture(call.name, device, "its tensors' addresses and its seeds")
+    channel = channel_for(group, device)
+    kernels = channel.kernels or backends.backend(device)  # Reports a missing library in time.
+    signature = tuple([(tensor.dtype, tensor.numel()) for tensor in tensors])
+    context = Context(signature, recipe, request.op, group.rank(), group.size())
+    if settings.checks_calls():
+        agreement.check(call.name, group, request, context)
+    because = channel.why_uncompressed()
+    key = request, context, because, kernels
+    if not request.recurs or (plan := channel.plans.get(key)) is None:
+        plan = Plan(request, request.describe(context, *request.arguments), because)
+        if request.recurs:
+            channel.plans.put(key, plan)
+    if call.of_activations and because is NVLINKED and plan.spares_values:
+        _warn_of_exact_activations()
+
+    def locate() -> Site:
+        return Site(channel.topology(), channel.tuning, kernels, device)
+
+    seed = call.seed
+    if seed is None or recipe.rounding == "nearest":
+        seed = seeds.draw(recipe)
+    job = Job(group, plan, tensors, work, locate, call.kind, seed, after)
+    for index, tensor in job.originals.items():
+        if index in plan.written:
+            check_writable(call.name, tensor)
+    job.temporaries += held
+    channel.scheduler.submit(job, call.async_op, call.finishes_at_wait)
+
+
+@functools.cache
+def _warn_of_exact_activations() -> None:
+    warnings.warn(
+        "msamp leaves these activations exact: their group lies inside one NVLink domain, where "
+        "encoding them would cost more time than it saves. MSAMP_COMPRESS=1 compresses them anyway",
+        stacklevel=1,
+    )

@@ -1,0 +1,58 @@
+"""What stands between a collective and the program around it: compiler, signals and profiler."""
+
+import _signal  # type: ignore[import-not-found]  # `signal` takes ten times as long.
+import contextlib
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+_NOTHING = contextlib.nullcontext()
+
+
+def outside_compiler(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """`torch.compiler.disable`, which would import the whole compiler with msamp."""
+    disabled = torch._disable_dynamo(function)
+
+    @functools.wraps(function)
+    def wrapper(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        if torch.compiler.is_compiling() or "torch._dynamo" in sys.modules:
+            return disabled(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+def collective(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Mark a way into the engine. Ctrl-C then takes effect after it, as after a call of torch's.
+
+    If one rank left a call halfway, its next call would meet the other ranks' messages of this one.
+    """
+
+    @functools.wraps(function)
+    def wrapper(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        handler = _signal.getsignal(_signal.SIGINT)
+        if threading.current_thread() is not threading.main_thread() or not callable(handler):
+            return function(*args, **kwargs)
+        caught: list[Any] = []
+        _signal.signal(_signal.SIGINT, lambda *signal: caught.append(signal))
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _signal.signal(_signal.SIGINT, handler)
+            if caught:
+                handler(*caught[0])
+
+    return outside_compiler(wrapper)
+
+
+def labelled(name: str, suffix: str = "") -> contextlib.AbstractContextManager[Any]:
+    """Name a block in the profiler, if that is running."""
+    if torch._C._autograd._profiler_enabled():
+        return torch.profiler.record_function(f"msamp::{name}{suffix}")
+    return _NOTHING

@@ -1,0 +1,162 @@
+"""The scheduler for GPUs, where waiting for a transfer only orders streams: a call queues it all.
+
+A job passes from the caller's stream through an *entry* stream, the lanes' streams and an *exit*
+stream. Each lane has its own, so one call's first chunk is encoded while the last one's is sent.
+"""
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from msamp._engine import overlaps, torch_groups
+from msamp._engine.job import Job
+from msamp._engine.pipeline import Lane, Pipeline
+from msamp._engine.settings import Tuning
+from msamp._engine.transports import Transport
+from msamp._engine.work import Work, broken_by
+
+
+class Streams:
+    """A device's streams. Those of a CPU do nothing, and each step then blocks."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._module: Any = torch.cuda if device.type == "cuda" else torch.cpu
+
+    def new(self) -> Any:
+        # High priority, or our small kernels would queue behind the matmuls that they overlap.
+        return self._module.Stream(priority=-1, **self._where())
+
+    def event(self) -> Any:
+        return self._module.Event()
+
+    def current(self) -> Any:
+        return self._module.current_stream(self.device)
+
+    def use(self, stream: Any) -> None:
+        if self._module is torch.cuda:
+            torch.cuda.set_stream(stream)
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[Any]:
+        """Yield the current stream, and make it and the current device current again afterwards."""
+        caller = self.current()
+        with torch.cuda.device(self.device) if self._where() else contextlib.nullcontext():
+            try:
+                yield caller
+            finally:
+                self.use(caller)
+
+    def _where(self) -> dict[str, torch.device]:
+        return {"device": self.device} if self._module is torch.cuda else {}
+
+
+class _StreamLane(Lane):
+    def __init__(self, streams: Streams, full_bytes: int, entry: Any, exit: Any) -> None:
+        super().__init__(streams.device, full_bytes)
+        self._streams, self._stream, self._entry, self._exit = streams, streams.new(), entry, exit
+
+    def enter(self) -> None:
+        self._streams.use(self._stream)
+
+    def start(self) -> None:
+        self._stream.wait_stream(self._entry)
+
+    def finish(self) -> None:
+        self._exit.wait_stream(self._stream)
+
+
+class _Queued(NamedTuple):
+    """A job that the device may still be working on, and whose memory must not be reused yet."""
+
+    done: Any
+    extents: list[overlaps.Extent]
+    held: list[Any]
+
+
+class StreamScheduler:
+    _OVERLAPPING = 2
+    """A job may overlap this many before it."""
+
+    def __init__(self, transport: Transport, tuning: Tuning, streams: Streams) -> None:
+        self._transport, self._streams = transport, streams
+        self._entry, self._exit = streams.new(), streams.new()
+        self._idle: deque[Lane] = deque(
+            _StreamLane(streams, tuning.lane_bytes, self._entry, self._exit)
+            for _ in range(tuning.lanes)
+        )
+        self._queued: deque[_Queued] = deque()
+        self._unfinished: Pipeline | None = None
+        self._lock = threading.RLock()
+        self._error: BaseException | None = None
+
+    def submit(self, job: Job, async_op: bool, finishes_at_wait: bool) -> None:
+        """With `finishes_at_wait`, what follows the long transfers is queued at the next call or wait.
+
+        A GPU with one hardware queue starts kernels in the order of their launches. A decode that
+        waits for its transfer would hold up every matmul that was launched after it.
+        """
+        torch_groups.refuse_coalescing(job.work.name)
+        with self._lock, self._streams.restored() as caller, torch.inference_mode():
+            self._complete()
+            if self._error is not None:
+                raise broken_by(self._error)
+            self._unfinished = self._begin(job, caller)  # Nothing is sent yet, so it may fail.
+            job.work.before_waiting = self._flush
+            job.work.on_streams(self._streams, self._exit, [job.tensors, job.originals])
+            self._complete(partly=async_op and finishes_at_wait)
+
+    def close(self) -> None:
+        """There is no thread to end."""
+
+    def _begin(self, job: Job, caller: Any) -> Pipeline:
+        queued = self._queued
+        while queued and queued[0].done.query():
+            queued.popleft()
+        self._entry.wait_stream(caller)
+        for age, earlier in enumerate(reversed(queued)):
+            if age == self._OVERLAPPING or overlaps.collide(job.extents, earlier.extents):
+                self._entry.wait_event(earlier.done)  # Those before it are done by then too.
+                break
+        self._streams.use(self._entry)
+        pipeline = Pipeline(job, self._transport, self._idle)
+        for lane, _ in zip(self._idle, pipeline.waiting, strict=False):
+            lane.make_room(job.plan.scratch_bytes)
+        return pipeline
+
+    def _flush(self, work: Work) -> None:
+        with self._lock:
+            if self._unfinished is not None and self._unfinished.job.work is work:
+                with self._streams.restored(), torch.inference_mode():
+                    self._complete()
+
+    def _complete(self, partly: bool = False) -> None:
+        if (pipeline := self._unfinished) is None:
+            return
+        job = pipeline.job
+        try:
+            pipeline.start_chunks()
+            while pipeline.flights:
+                if partly and pipeline.is_on_the_link:
+                    return
+                pipeline.advance()
+                pipeline.start_chunks()
+            self._unfinished = None
+            self._exit.wait_stream(self._entry)
+            self._streams.use(self._exit)
+            job.end()
+            done = self._streams.event()
+            done.record(self._exit)
+        except BaseException as error:
+            self._unfinished, self._error = None, error
+            self._transport.abort()
+            job.work.finish(error)
+            raise
+        self._queued.append(
+            _Queued(done, job.extents, [job.temporaries, job.tensors, job.originals])
+        )
+        job.work.finish(done=done)

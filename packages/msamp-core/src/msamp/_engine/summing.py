@@ -1,0 +1,237 @@
+"""Phase 1 of a reduction: each owner gets its message from every node, and reduces those rows."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from msamp._engine import tables
+from msamp._engine.draft import Draft, Site, scratch
+from msamp._engine.layout import DTYPES, FLOAT32, Pieces, is_real
+from msamp._engine.messages import Cutter, Messages, Placement
+from msamp._engine.ops import ByTorch, Reducer, average_factors
+from msamp._engine.steps import IDLE, Team, Transfer
+from msamp._engine.topology import Topology
+from msamp._formats import Codec
+from msamp._kernels.segments import CODED, Column, Stage
+
+
+class Reduction(NamedTuple):
+    op: str
+    reducer: Reducer | None = None
+    """What reduces the rows. None: the kernels, which sum real values."""
+
+
+class Summing:
+    """Phase 1, up to where an owner has a row for each node."""
+
+    def __init__(self, pieces: Pieces, codec: Codec, site: Site, how: Reduction) -> None:
+        topology = site.topology
+        one_scale = codec.block_size is None and (pieces.wire == CODED).any()
+        if one_scale or (how.reducer and not isinstance(how.reducer, ByTorch)):
+            # Stored codes are rounded once, and one scale would need the whole of a node's sum.
+            topology = topology.flattened()
+        if topology.two_level or how.op == "PRODUCT":
+            # A result that travels on in 16 bits could be rounded, or overflow.
+            pieces = pieces._replace(wire=np.where(is_real(pieces.wire), FLOAT32, pieces.wire))
+        self.pieces, self.topology = pieces, topology
+        self._codec, self._site, self._how = codec, site, how
+
+    def cutter(self) -> Cutter:
+        """Phase 2 takes over the scratch of phase 1, and adds one message at most."""
+        rails, tuning = self.topology.rails, self._site.tuning
+        cost = 2 / rails + 1 / self.topology.size
+        if self._how.reducer:  # With room for torch's float32 temporaries.
+            cost += (rails > 1) * rails + 12 / rails
+        elif rails > 1:
+            coded = (self.pieces.wire == CODED).any()
+            widened = max(4 / self._codec.bytes_a_value, 1) if coded else 1
+            cost += widened * (1 if tuning.collectives else 2)
+        return Cutter(self._codec, self.topology.size, tuning, cost)
+
+    def collect(self, draft: Draft, messages: Messages) -> "Rows":
+        topology, segments, codec = self.topology, messages.segments, self._codec
+        padded = self._site.tuning.collectives
+        placement = messages.place(segments.nbytes(codec), topology, padded)
+        sizes = placement.sizes[:, topology.rail]
+        relayed = np.isin(segments.owner, topology.own_rail.ranks)
+
+        if not topology.two_level:
+            sent_at = draft.reserve_start(placement.nbytes)
+            draft.pack(messages, sent_at + placement.at, codec)
+        else:
+            in_node = self._reduce_in_node if self._how.reducer else self._sum_in_node
+            sent_at = in_node(draft, messages, placement, relayed)
+            draft.early_transfers = 2
+        row_bytes = sizes[:, topology.node]
+        rows_at = draft.reserve(row_bytes * topology.nodes)
+        draft.add(
+            (
+                _to_owners(topology.own_rail, sent_at, rows_at, of_chunk)
+                for of_chunk in sizes.tolist()
+            ),
+            if_exact=segments.nbytes_if_exact[relayed & (segments.owner != topology.rank)].sum(),
+        )
+        own = segments.owner == topology.rank
+        return Rows(
+            draft,
+            segments.take(own),
+            messages.chunk[own],
+            placement.in_message[own],
+            rows_at,
+            row_bytes,
+            topology,
+            codec,
+            self._how,
+        )
+
+    def _sum_in_node(
+        self,
+        draft: Draft,
+        messages: Messages,
+        placement: Placement,
+        relayed: Column,
+    ) -> int:
+        """Encode the node's sum of what this rank relays, and return where the payloads are."""
+        topology, segments, codec = self.topology, messages.segments, self._codec
+        wide = segments._replace(wire=np.full_like(segments.wire, FLOAT32))
+        staged = messages.place(wide.nbytes(codec), topology)
+        staged_at = draft.reserve_start(staged.nbytes)
+        spare_bytes = 0 if self._site.tuning.collectives else staged.nbytes
+        spare = scratch(draft.reserve(spare_bytes), spare_bytes)
+        shrink, divisor = average_factors(self._how.op, topology.rails)
+        values = tables.in_scratch(wide, staged_at + staged.at, codec)
+        table = tables.compute(wide, tables.source_of(wide, codec), values, codec)
+        draft.launch(table, messages.chunk, Stage(codec, shrink=shrink))
+        draft.add(
+            Transfer(
+                "reduce_scatter",
+                topology.node_for_sums,
+                scratch(staged_at, part * topology.rails),
+                scratch(staged_at + part * topology.rail, part),
+                spare=spare,
+                dtype=DTYPES[FLOAT32],
+            )
+            for part in staged.rail_bytes.tolist()
+        )
+        sent_at = draft.reserve(placement.rail_bytes)
+        chunk, mine = messages.chunk[relayed], segments.take(relayed)
+        at = sent_at + placement.at[relayed] - placement.rail_bytes[chunk] * topology.rail
+        sums = tables.in_scratch(wide.take(relayed), values.at[relayed], codec)
+        table = tables.compute(mine, sums, tables.in_scratch(mine, at, codec), codec)
+        feedback = topology.rails * float(segments.residual.any())
+        stage = Stage(codec, divisor=divisor, feedback=feedback)
+        draft.launch(table, chunk, stage, noise=f"node {topology.node}")
+        return sent_at
+
+    def _reduce_in_node(
+        self,
+        draft: Draft,
+        messages: Messages,
+        placement: Placement,
+        relayed: Column,
+    ) -> int:
+        """The same by an all-gather, since back ends lack some operators, and drop NaN in others."""
+        topology, reducer = self.topology, self._how.reducer
+        assert reducer is not None
+        all_at = draft.reserve_start(placement.nbytes * topology.rails)
+        sent_at = draft.reserve(placement.rail_bytes)
+        parts, row_bytes = placement.rail_bytes.tolist(), placement.rail_bytes * topology.rails
+        own_at = all_at + row_bytes * topology.rail
+        draft.pack(messages, own_at[messages.chunk] + placement.at, self._codec)
+        draft.add(
+            Transfer(
+                "all_gather",
+                topology.node_for_sums,
+                scratch(at, size),
+                scratch(all_at, size * topology.rails),
+            )
+            for at, size in zip(own_at, row_bytes, strict=True)
+        )
+        wire = DTYPES[messages.segments.wire[0]]
+        draft.add(
+            functools.partial(
+                _reduce_rows,
+                functools.partial(reducer, wire=wire, payloads=[]),
+                (all_at + part * topology.rail, topology.rails, part, part * topology.rails),
+                sent_at,
+            )
+            for part in parts
+        )
+        return sent_at
+
+
+class Rows(NamedTuple):
+    """The end of phase 1: this rank's own message, as it has come from each node."""
+
+    draft: Draft
+    segments: Pieces
+    chunk: Column
+    in_message: Column
+    at: int
+    row_bytes: Column
+    topology: Topology
+    codec: Codec
+    how: Reduction
+
+    def reduce_to_payloads(self, at: Column) -> None:
+        """Write each chunk's result to a message at `at`."""
+        if self.how.reducer:
+            self._call_reducer(at)
+            return
+        segments = self.segments
+        payloads = tables.in_scratch(segments, at[self.chunk] + self.in_message, self.codec)
+        # Rounding an average of n ranks' values loses n times as much as rounding one rank's.
+        self._sum(payloads, feedback=self.topology.size * float(segments.residual.any()))
+
+    def reduce_to_targets(self) -> None:
+        if not self.how.reducer:
+            self._sum(tables.target_of(self.segments, self.codec))
+            return
+        self._call_reducer(np.full_like(self.row_bytes, self.at))
+        payloads = tables.in_scratch(self.segments, self.at + self.in_message, self.codec)
+        table = tables.unpack(self.segments, payloads, self.codec)
+        self.draft.launch(table, self.chunk, Stage(self.codec))
+
+    def _sum(self, target: tables.Operand, feedback: float = 0.0) -> None:
+        count, op = self.topology.nodes, self.how.op
+        rows = tables.in_scratch(self.segments, self.at + self.in_message, self.codec)
+        weight = 1 / count if op == "AVG" else 1.0
+        stage = Stage(self.codec, count, 0, weight, *average_factors(op, count), feedback)
+        table = tables.compute(self.segments, rows, target, self.codec)
+        self.draft.launch(table, self.chunk, stage, self.row_bytes, noise="sum")
+
+    def _call_reducer(self, at: Column) -> None:
+        reducer, segments = self.how.reducer, self.segments
+        assert reducer is not None
+        wire = DTYPES[segments.wire[0]] if len(segments.wire) and segments.wire[0] >= 0 else None
+        payloads = np.stack([self.in_message, segments.numel], axis=1)
+        self.draft.add(
+            functools.partial(
+                _reduce_rows,
+                functools.partial(
+                    reducer, wire=wire, payloads=payloads[self.chunk == index].tolist()
+                ),
+                (self.at, self.topology.nodes, size * len(segments.wire[:1]), size),
+                int(at[index]),
+            )
+            for index, size in enumerate(self.row_bytes.tolist())
+        )
+
+
+def _reduce_rows(
+    reduce: Callable[[Tensor, Tensor], None], rows: tuple[int, ...], at: int, memory: Tensor
+) -> None:
+    start, count, length, stride = rows
+    if length:
+        reduce(memory[start:].as_strided((count, length), (stride, 1)), memory[at : at + length])
+
+
+def _to_owners(team: Team, sent_at: int, rows_at: int, sizes: list[int]) -> Transfer:
+    own, total = sizes[team.place], sum(sizes)
+    regions = scratch(sent_at, total), scratch(rows_at, own * len(sizes))
+    if min(sizes) < max(sizes):
+        return Transfer("all_to_all", team, *regions, sizes, [own] * len(sizes))
+    return Transfer("all_to_all", team, *regions) if total else IDLE

@@ -1,0 +1,25 @@
+"""Running the CPU's or the GPU's schedule over Gloo, with small chunks."""
+
+import contextlib
+
+import torch
+import torch.distributed as dist
+
+from msamp._engine import settings
+from msamp._engine.channel import channel_for, open_channel
+
+CPU = torch.device("cpu")
+SCHEDULES = ["sends", "collectives"]
+
+
+@contextlib.contextmanager
+def schedule(name="sends", lane_bytes=None, group=None, **parts):
+    """Give a group a channel of its own for the block. "collectives" is what NCCL gets."""
+    tuning = getattr(settings, f"for_{name}")()
+    tuning = tuning._replace(lane_bytes=lane_bytes or tuning.lane_bytes)
+    group = group or dist.group.WORLD
+    before = channel_for(group, CPU).tuning
+    try:
+        yield open_channel(group, CPU, tuning=tuning, **parts)
+    finally:
+        open_channel(group, CPU, tuning=before)

@@ -1,0 +1,22 @@
+"""With one rank in each node and nearest rounding, results are those of release 0.1.1."""
+
+import json
+from pathlib import Path
+
+import pytest
+import released_bits
+from schedules import SCHEDULES, schedule
+
+RELEASED = json.loads((Path(__file__).parents[1] / "fixtures/collectives_0.1.1.json").read_text())
+
+
+def _digests(name, lane_bytes):
+    with schedule(name, lane_bytes):
+        return released_bits.digests()
+
+
+@pytest.mark.parametrize(("name", "lane_bytes"), list(zip(SCHEDULES, [20_000, None], strict=True)))
+@pytest.mark.parametrize("size", released_bits.SIZES)
+def test_every_collective_gives_the_released_bits(ranks, size, name, lane_bytes):
+    each = ranks(nodes=range(size)).run(_digests, name, lane_bytes)
+    assert released_bits.of_all_ranks(each) == RELEASED[str(size)]
