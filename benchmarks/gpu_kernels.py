@@ -1,64 +1,88 @@
-"""Times each Triton kernel beside a device-to-device copy and `torch.compile` of the reference.
+"""Times the kernels on a GPU, beside a device-to-device copy.
 
     python benchmarks/gpu_kernels.py
 
-The targets are 80% of the copy's bandwidth, and to be ahead of the compiled reference. With several
-GPUs it goes on to `msamp bench` on all of them.
+The target is 80% of the copy's bandwidth. Without a GPU it runs on the CPU, on a small size.
 """
 
-import subprocess
-import sys
-from collections.abc import Iterator
+import statistics
+import time
+from collections.abc import Callable, Iterator
 
+import numpy as np
 import torch
-from triton.testing import do_bench
 
-from msamp._formats import FORMATS
-from msamp._kernels import codec, gpu, moments, reference
+from msamp._formats import FORMATS, Codec
+from msamp._kernels import backends, codec, moments, segments
+from msamp._kernels.segments import CODED, FIRST_TENSOR, SCRATCH, Operand, Stage
 
-NUMEL = 64 << 20  # Well beyond the L2 cache.
-RANKS = 8
-CODED = 1 + 4 / 128  # Bytes a value.
+CODEC = Codec(FORMATS["e4m3"], 128)
+SEGMENTS, NODES = 512, 8
 
 
-def cases(numel: int, device: torch.device) -> Iterator[tuple[str, str, tuple, float]]:
-    """Yield a name, the kernel, its arguments, and the bytes that it must read and write."""
+def cases(numel: int, device: torch.device) -> Iterator[tuple[str, Callable[[], object], float]]:
+    """Yield a name, a launch, and the bytes that it must read and write for each value."""
+    kernels, coded = backends.backend(device), CODEC.bytes_a_value
     real = torch.randn(numel, device=device)
     narrow, gradient = real.bfloat16(), real.bfloat16()
-    coded = codec.empty(numel, FORMATS["e4m3"], 128, device)
-    codec.encode(real, coded)
-    rows = coded._replace(codes=coded.codes.view(RANKS, -1), scales=coded.scales.view(RANKS, -1))
-    total = codec.empty(numel // RANKS, coded.format, 128, device)
+    codes = codec.empty(numel, CODEC.format, CODEC.block_size, device)
+    yield "encode fp32", lambda: codec.encode(real, codes), 4 + coded
+    yield "decode fp32", lambda: codec.decode(codes, real), coded + 4
+
+    length, index = numel // SEGMENTS, np.arange(SEGMENTS)
+    size = CODEC.nbytes(length)
+    scratch = torch.zeros((SEGMENTS + SEGMENTS // NODES) * size, dtype=torch.uint8, device=device)
+    bound = kernels.bind([*[None] * FIRST_TENSOR, real, narrow], device)
+
+    def payloads(places: np.ndarray) -> Operand:
+        return Operand(SCRATCH, places * size, CODED, places * size + CODEC.scales_at(length))
+
+    def launch(source: Operand, target: Operand, **options: object) -> Callable[[], object]:
+        table = segments.table(np.full(len(source.at), length), source, target)
+        kernel = kernels.load_table(table, Stage(CODEC, **options), device)
+        return lambda: kernel(bound, scratch, None)
+
+    fp32 = Operand(FIRST_TENSOR, 4 * length * index, 0)
+    bf16 = Operand(FIRST_TENSOR + 1, 2 * length * index, 1)
+    row = index[: SEGMENTS // NODES]
+    rows = {"rows": NODES, "row_bytes": len(row) * size}
+    yield "table: encode fp32", launch(fp32, payloads(index)), 4 + coded
+    yield "table: encode bf16", launch(bf16, payloads(index)), 2 + coded
+    yield "table: widen bf16", launch(bf16, fp32), 2 + 4
+    yield "table: sum", launch(payloads(row), payloads(SEGMENTS + row), **rows), coded * 9 / 8
+    yield "table: decode bf16", launch(payloads(index), bf16), coded + 2
+    yield "table: add a difference", launch(payloads(index), bf16, differences=True), coded + 4
+
     state = [moments.zeros(numel, dtype, device) for dtype in (torch.uint8, torch.float16)]
     factors = moments.Factors(0.0, 0.9, 0.1, 0.999, 0.001, 1e-3, 1e-8, 0.9999)
-    yield "encode fp32", "encode", (real, None, coded, None, False), numel * (4 + CODED)
-    yield "encode bf16", "encode", (narrow, None, coded, None, False), numel * (2 + CODED)
-    yield "decode fp32", "decode", (coded, 1.0, real, False), numel * (CODED + 4)
-    yield "decode-sum-encode", "recode", (rows, 1.0, total, None), numel * CODED * (1 + 1 / RANKS)
-    yield "add a difference", "decode", (coded, 1.0, narrow, True), numel * (CODED + 2 + 2)
-    adam_bytes = numel * (2 + 2 * (2 + 1 + CODED * 2))
-    yield "adam", "adam_step", (narrow, gradient, *state, factors, 1), adam_bytes
+    adam_bytes = 2 + 2 * (2 + 1 + coded * 2)
+    yield "adam", lambda: kernels.adam_step(narrow, gradient, *state, factors, 1), adam_bytes
 
 
-def milliseconds(function, arguments: tuple) -> float:
-    return do_bench(lambda: function(*arguments), return_mode="median")
+def milliseconds(launch: Callable[[], object], device: torch.device) -> float:
+    """The median of batches of launches, which hide the host's time."""
+    times = []
+    for _ in range(8):
+        start = time.perf_counter()
+        for _ in range(20):
+            launch()
+        torch.get_device_module(device).synchronize()
+        times.append((time.perf_counter() - start) / 20 * 1e3)
+    return statistics.median(times[1:])
 
 
 def main() -> None:
-    device = torch.device("cuda", 0)
-    source = torch.randn(NUMEL, device=device)
-    copy_bandwidth = 8 * NUMEL / milliseconds(torch.empty_like(source).copy_, (source,))
-    print(f"{torch.cuda.get_device_name(device)}: a copy moves {copy_bandwidth / 1e6:.0f} GB/s")
-    print(f"{'':20}{'ms':>8}{'of a copy':>12}{'against torch.compile':>24}")
-    for name, kernel, arguments, nbytes in cases(NUMEL, device):
-        ours = milliseconds(getattr(gpu, kernel), arguments)
-        compiled = milliseconds(torch.compile(getattr(reference, kernel), dynamic=False), arguments)
-        share, speedup = nbytes / ours / copy_bandwidth, compiled / ours
-        verdict = "" if share >= 0.8 and speedup > 1 else "  below target"
-        print(f"{name:20}{ours:8.3f}{share:12.0%}{speedup:23.2f}x{verdict}", flush=True)
-    if torch.cuda.device_count() > 1:
-        launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-        subprocess.run([*launcher, "--nproc-per-node=gpu", "-m", "msamp", "bench"], check=True)
+    on_gpu = torch.cuda.is_available()
+    device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
+    numel = 128 << 20 if on_gpu else 1 << 20  # Well beyond a GPU's L2 cache.
+    source, target = torch.randn(2, numel, device=device)
+    copy = milliseconds(lambda: target.copy_(source), device) / 8
+    name = torch.cuda.get_device_name(device) if on_gpu else "CPU"
+    print(f"{name}, {backends.describe(device)}: a copy moves {numel / copy / 1e6:.0f} GB/s")
+    print(f"{'':26}{'ms':>8}{'of a copy':>12}")
+    for name, launch, nbytes in cases(numel, device):
+        taken = milliseconds(launch, device)
+        print(f"{name:26}{taken:8.3f}{nbytes * copy / taken:12.0%}", flush=True)
 
 
 if __name__ == "__main__":

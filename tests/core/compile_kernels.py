@@ -18,11 +18,12 @@ from triton.runtime.jit import create_function_from_signature
 
 from msamp._formats import FORMATS, Codec
 from msamp._kernels import codec, gpu, moments, segments
-from msamp._kernels.segments import AMAX, BYTES, CODED, NONE, Operand, Stage
 from msamp._kernels.gpu.launch import OPTIONS
+from msamp._kernels.segments import AMAX, BYTES, CODED, NONE, Operand, Stage
 
 CPU = torch.device("cpu")
 NUMEL = 4096
+NARROW_OFFSET = r"tt\.addptr \S+ (?!%c\d+_i32).*i32>? loc"  # A constant cannot overflow.
 
 
 def compile_launch(kernel, arguments, capability):
@@ -53,7 +54,7 @@ def describe(compiled):
         "inexact": sorted(
             set(re.findall(r"\b(?:fma\.\w+\.f32|div\.full\S*|\w+\.approx\S*|\S+\.ftz\S*)", ptx))
         ),
-        "narrow_offsets": len(re.findall(r"tt\.addptr .*i32>? loc", compiled.asm["ttir"])),
+        "narrow_offsets": len(re.findall(NARROW_OFFSET, compiled.asm["ttir"])),
     }
 
 

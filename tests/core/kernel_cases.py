@@ -97,7 +97,9 @@ def run_every_kernel(case, device="cpu"):
         return codec.empty(numel, format, block_size, device)
 
     one = Stage(Codec(format, block_size))
-    summing = one._replace(rows=count, **rng.choice([{}, {"weight": 1 / 3, "shrink": 0.25, "divisor": 0.75}]))
+    summing = one._replace(
+        rows=count, **rng.choice([{}, {"weight": 1 / 3, "shrink": 0.25, "divisor": 0.75}])
+    )
     dtype, lost = rng.choice(FLOAT_DTYPES), awkward(rng, numel, torch.bfloat16, device)
     terms = torch.stack([awkward(rng, numel, dtype, device) for _ in range(count)])
     summed = transcode(summing._replace(feedback=3.0), rows, fresh(), lost, seed)
@@ -121,5 +123,6 @@ def run_every_kernel(case, device="cpu"):
         adam.step(parameter, values(), *state, factors, rng.getrandbits(32))
     stored = [tensor for moment in state for tensor in moment if tensor is not None]
     return [
-        tensor.cpu() for tensor in (*rows[:2], *summed[:2], out, kept.codes, *by_table, parameter, *stored)
+        tensor.cpu()
+        for tensor in (*rows[:2], *summed[:2], out, kept.codes, *by_table, parameter, *stored)
     ]

@@ -125,7 +125,11 @@ def _fsdp(recipe):
 
 def digests():
     """On a rank: return a digest of its results for each workload."""
-    cases = [(run, *both) for run in (_collectives, _lists) for both in itertools.product(RECIPES, DTYPES)]
+    cases = [
+        (run, *both)
+        for run in (_collectives, _lists)
+        for both in itertools.product(RECIPES, DTYPES)
+    ]
     cases += [(_stored, op) for op in (ReduceOp.SUM, ReduceOp.AVG, ReduceOp.MIN)]
     cases += [(_ddp, *both) for both in itertools.product(RECIPES[:3], (False, True))]
     cases += [(_other_dtypes,), *((_fsdp, recipe) for recipe in RECIPES)]

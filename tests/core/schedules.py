@@ -13,13 +13,15 @@ SCHEDULES = ["sends", "collectives"]
 
 
 @contextlib.contextmanager
-def schedule(name="sends", lane_bytes=None, group=None, **parts):
+def schedule(name="sends", lane_bytes=None, group=None, device=CPU, **parts):
     """Give a group a channel of its own for the block. "collectives" is what NCCL gets."""
     tuning = getattr(settings, f"for_{name}")()
     tuning = tuning._replace(lane_bytes=lane_bytes or tuning.lane_bytes)
     group = group or dist.group.WORLD
-    before = channel_for(group, CPU).tuning
+    before = channel_for(group, device).tuning
     try:
-        yield open_channel(group, CPU, tuning=tuning, **parts)
+        yield open_channel(group, device, tuning=tuning, **parts)
     finally:
-        open_channel(group, CPU, tuning=before)
+        if device.type == "cuda":  # The channel holds what the device may still be using.
+            torch.cuda.synchronize(device)
+        open_channel(group, device, tuning=before)

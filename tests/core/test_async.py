@@ -14,6 +14,7 @@ import torch.distributed as dist
 from checks import TWO_ROUNDINGS, assert_same_bits, error, normal, of_each_rank
 from torch.distributed import ReduceOp
 
+import msamp
 import msamp.distributed as md
 from msamp import Recipe
 
@@ -133,6 +134,16 @@ def _peak_growth():
         md.broadcast(x, 0)
         md.reduce_scatter_tensor(x[: len(x) // dist.get_world_size()], x)
         md.all_to_all_single(x, x)
+        md.all_reduce(x, recipe=Recipe(block_size=1 << 40))
+        weights = x.view(torch.bfloat16)[: len(x) // 4].chunk(dist.get_world_size())
+        msamp.sample_stats(1)
+        md.sharded.all_gather(
+            [[weight] for weight in weights],
+            [x[-len(weights[0]) :]],
+            recipe=Recipe(block_size=None),
+            differences=True,
+        )
+        msamp.sample_stats(None)
 
     x = torch.ones(1 << 28)
     collectives(x[:65536])  # Pages in the code, which is not scratch.

@@ -188,7 +188,9 @@ def _on_the_gpus_schedule(generation):
 @both
 @pytest.mark.parametrize("nodes", [(0, 0), (0, 0, 1, 1)], ids=["2", "2x2"])
 def test_the_gpus_schedule_works_over_gloo(ranks, generation, nodes):
-    _assert_close_and_fp8(ranks(nodes=nodes).run(_on_the_gpus_schedule, generation))
+    # On two levels, both counts have the float32 sum inside a node: 2.26 of 3 bytes a value.
+    share = {2: 0.4, 4: 0.8}[len(nodes)]
+    _assert_close_and_fp8(ranks(nodes=nodes).run(_on_the_gpus_schedule, generation), share=share)
 
 
 def _overflow(generation):

@@ -1,24 +1,32 @@
-"""What only a GPU can show. `make gpu-check` runs these."""
+"""The GPU check. `make gpu-check` runs its "cuda" cases, and `make test` the same code on the CPU.
+
+The ranks share one card if there are no more. Results must have the bits of the CPU's schedule over
+Gloo, with the reference kernels. A node has two ranks at most, whose sum has only one order.
+"""
 
 import contextlib
 import os
 from unittest import mock
 
+import fsdp_runs
 import pytest
 import torch
 import torch.distributed as dist
-from checks import assert_same_bits, normal
+from checks import TWO_ROUNDINGS, assert_same_bits, error, normal, of_each_rank
 from kernel_cases import encoded, run_every_kernel
-from workloads import ddp_gradients, hot_paths
+from schedules import CPU, schedule
+from torch.distributed.device_mesh import DeviceMesh
+from workloads import all_six, ddp_gradients, hot_paths
 
 import msamp
+import msamp.distributed as md
+from msamp._bench import launch
+from msamp._engine.transports import Collectives
 from msamp._kernels import backends, codec
-from msamp.distributed import _algorithms, _call
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
-]
+GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+each_device = pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=GPU)])
+MOST_RANKS = 4
 
 
 def on_the_reference():
@@ -30,92 +38,207 @@ def assert_all_same(results, expected):
         assert_same_bits(got.cpu(), right)
 
 
-@pytest.mark.parametrize("case", range(16))  # Each compiles kernels of its own.
-def test_both_gpu_back_ends_match_the_cpu_bit_for_bit(case):
-    assert backends.backend_name(torch.device("cuda", 0)) == "triton"
+def own_device(kind):
+    return launch.gpu_of(dist.get_rank(), MOST_RANKS) if kind == "cuda" else CPU
+
+
+@contextlib.contextmanager
+def gpu_group(kind, compress="1", backend=None):
+    """Yield this rank's device, and a new group on the GPU's schedule: NCCL's, on a GPU."""
+    device = own_device(kind)
+    group = dist.new_group(backend=backend or {"cuda": "nccl", "cpu": "gloo"}[kind])
+    with (
+        mock.patch.dict(os.environ, MSAMP_COMPRESS=compress),
+        schedule("collectives", group=group, device=device),
+    ):
+        yield device, group
+    dist.barrier()
+    dist.destroy_process_group(group)
+
+
+@contextlib.contextmanager
+def host_never_waits(device):
+    with contextlib.ExitStack() as stack:
+        if device.type == "cuda":
+            torch.cuda.set_sync_debug_mode("error")
+            stack.callback(torch.cuda.set_sync_debug_mode, "default")
+        yield
+
+
+def _kernels(kind, first):
+    device, case = own_device(kind), first + dist.get_rank()
+    assert backends.backend_name(device) == {"cuda": "triton", "cpu": "native"}[kind]
     with on_the_reference():
         expected = run_every_kernel(case)
-        assert_all_same(run_every_kernel(case, "cuda"), expected)
-    assert_all_same(run_every_kernel(case, "cuda"), expected)
+        assert_all_same(run_every_kernel(case, device), expected)
+    assert_all_same(run_every_kernel(case, device), expected)
 
 
-def test_offsets_go_past_32_bits():
-    if torch.cuda.mem_get_info()[0] < 8 << 30:
-        pytest.skip("needs 8 GiB")
-    values = torch.zeros((1 << 31) + 300, dtype=torch.bfloat16, device="cuda")
+@each_device
+@pytest.mark.parametrize("first", range(0, 16, MOST_RANKS))
+def test_kernels_match_the_reference(ranks, kind, first):
+    ranks(MOST_RANKS).run(_kernels, kind, first)  # Each case compiles kernels of its own.
+
+
+@each_device
+def test_kernels_reach_the_end_of_a_long_tensor(kind):
+    """On a GPU it is past 32 bits, and takes 7 GiB."""
+    numel = 1 << 31 if kind == "cuda" else 1 << 16
+    values = torch.zeros(numel + 300, dtype=torch.bfloat16, device=kind)
     values[-300:] = 448
     coded = encoded(values)
     codec.decode(coded, values.zero_())
     assert values[-301:].tolist() == [0] + [448] * 300
 
 
-@contextlib.contextmanager
-def host_never_waits():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-
-
-def _against_the_cpu(backend):
+def workload(x, group=None):
     rank, size = dist.get_rank(), dist.get_world_size()
-    device = torch.device("cuda", rank if backend == "nccl" else 0)
-    torch.cuda.set_device(device)
-    x, group = normal(size * 50_001, seed=rank), dist.new_group(backend=backend)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(_call, "round_in_a_group_of_one", True))
-        with on_the_reference():
-            expected, gradients = hot_paths(x), ddp_gradients()
-        on_device = x.to(device)
-        assert_all_same(hot_paths(on_device, group), expected)
+    splits = [9000 * ((rank + peer) % 3) for peer in range(size)]
+    md.all_to_all_single(
+        uneven := x.new_empty(sum(splits)), x[: len(uneven)], splits, splits, group
+    )
+    return [uneven, *hot_paths(x, group)]
+
+
+def _collectives(kind, backend=None):
+    x = normal(dist.get_world_size() * 20_001, seed=dist.get_rank())
+    with on_the_reference():
+        expected, gradients = workload(x), ddp_gradients()
+    with gpu_group(kind, backend=backend) as (device, group):
+        x = x.to(device)
+        assert_all_same(workload(x, group), expected)
         assert_all_same(ddp_gradients(device, group), gradients)
-        if size == 1:  # From here on the rank is its own peer, so that NCCL carries the payloads.
-            stack.enter_context(
-                mock.patch.object(_algorithms, "_others", lambda ranks, rank: [rank])
-            )
-        if backend == "nccl":
-            stack.enter_context(host_never_waits())
-        # The input is written late and freed early, on a stream that is not the default one.
-        stream = torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            late = torch.zeros_like(on_device)
-            torch.cuda._sleep(200_000_000)
-            share = late.new_empty(len(x) // size)
-            work = msamp.distributed.reduce_scatter_tensor(
-                share, late.copy_(on_device), group=group, async_op=True
-            )
+        with schedule("collectives", 60_000, group, device):  # In many chunks.
+            assert_all_same(workload(x, group), expected)
+            with host_never_waits(CPU if backend else device):
+                results = workload(x, group)
+            assert_all_same(results, expected)
+
+
+@each_device
+@pytest.mark.parametrize("nodes", [(0, 1), (0, 1, 2), (0, 0, 1, 1)], ids=["2", "3", "2x2"])
+def test_collectives_match_gloo(ranks, kind, nodes):
+    ranks(nodes=nodes).run(_collectives, kind)
+
+
+@each_device
+def test_collectives_also_run_on_a_gloo_group(ranks, kind):
+    ranks(nodes=(0, 1)).run(_collectives, kind, f"{kind}:gloo")
+
+
+def _dropped(kind):
+    class Lossy(Collectives):
+        drops = None
+
+        def post(self, transfer, *buffers):
+            return () if transfer.kind == self.drops else super().post(transfer, *buffers)
+
+    x = normal(4 * 20_001, seed=dist.get_rank())
+    with on_the_reference():
+        expected = all_six(x).values()
+    with gpu_group(kind) as (device, group):
+        for dropped in ("reduce_scatter", "all_to_all", "all_gather", "broadcast"):
+            transport = Lossy(group, device)
+            with schedule("collectives", None, group, device, transport=transport) as channel:
+                channel.topology()
+                transport.drops = dropped
+                results = all_six(x.to(device), group=group).values()
+                with pytest.raises(AssertionError):
+                    assert_all_same(results, expected)
+
+
+@each_device
+def test_collectives_fail_this_check_if_messages_are_dropped(ranks, kind):
+    ranks(nodes=(0, 0, 1, 1)).run(_dropped, kind)
+
+
+def _streams(kind):
+    """The input is written late and freed early, on a stream that is not the default one."""
+    x = normal(4 * 50_001, seed=dist.get_rank())
+    with on_the_reference():
+        expected = all_six(x)
+    with gpu_group(kind) as (device, group):
+        module, x = torch.get_device_module(device), x.to(device)
+        all_six(x, group=group)  # Compiles and connects, which would hide a race.
+        (stream := module.Stream()).wait_stream(module.current_stream())
+        with module.stream(stream), host_never_waits(device):
+            late, share, total = torch.zeros_like(x), x.new_empty(50_001), torch.zeros_like(x)
+            if kind == "cuda":
+                torch.cuda._sleep(200_000_000)
+            work = md.reduce_scatter_tensor(share, late.copy_(x), group=group, async_op=True)
             del late
-            torch.full_like(on_device, torch.nan)
+            torch.full_like(x, torch.nan)
+            md.all_reduce(total.copy_(x), group=group)
             work.get_future().wait()
-            results = [share.clone()]
-            msamp.distributed.all_reduce(total := on_device.clone(), group=group)
-            results.append(total.clone())
-    torch.cuda.synchronize()
-    assert_all_same(results, [expected[5], expected[0]])
-    if backend == "nccl":
-        with mock.patch.object(_call, "round_in_a_group_of_one", True):
-            with host_never_waits():
-                hot_paths(on_device, group)
-            large = torch.ones(1 << 28, device=device)
-            torch.cuda.reset_peak_memory_stats()
-            before = torch.cuda.memory_reserved()
-            msamp.distributed.all_reduce(large, group=group)
-            assert torch.cuda.max_memory_reserved() - before <= 64 << 20
-    dist.destroy_process_group(group)
+            results = [share.clone(), total.clone()]
+        module.synchronize()
+        assert_all_same(results, [expected["scatter"], expected["all_reduce"]])
 
 
-def test_nccl_with_one_rank_and_the_exchange_forced_on(ranks):
-    ranks(1).run(_against_the_cpu, "nccl")
+@each_device
+def test_training_may_use_any_stream(ranks, kind):
+    ranks(nodes=(0, 0, 1, 1)).run(_streams, kind)
 
 
-def test_two_gloo_ranks_sharing_the_card(ranks):
-    ranks(2).run(_against_the_cpu, "gloo")
+def _fsdp(kind, compress):
+    with gpu_group(kind, compress) as (device, group):
+
+        def gradients(recipe):
+            mesh = DeviceMesh.from_group(group, kind)
+            model = fsdp_runs.shard(fsdp_runs.lossless_gpt().to(device), 2, recipe, mesh=mesh)
+            model(fsdp_runs.batch(0).to(device)).backward()
+            return torch.cat([p.grad.to_local().flatten() for p in model.parameters()])
+
+        return error(gradients(msamp.Recipe()), gradients(None))
 
 
-@pytest.mark.parametrize("nodes", [(0, 0), (0, 0, 1, 1)], ids=["2", "2x2"])
-def test_nccl_on_several_gpus(ranks, nodes):
-    if torch.cuda.device_count() < len(nodes):
-        pytest.skip(f"needs {len(nodes)} GPUs")
-    ranks(nodes=nodes).run(_against_the_cpu, "nccl")
+@each_device
+def test_training_under_fsdp2_is_close_to_stock_or_exact_when_switched_off(ranks, kind):
+    pool = ranks(nodes=(0, 0, 1, 1))
+    assert all(0.005 < found < TWO_ROUNDINGS for found in pool.run(_fsdp, kind, "1"))
+    assert all(found < 1e-5 for found in pool.run(_fsdp, kind, "0"))
+
+
+def _memory(kind):
+    def allocated():
+        return torch.cuda.memory_allocated() if kind == "cuda" else 0  # test_async has the CPU's.
+
+    with gpu_group(kind) as (device, group):
+        x = torch.ones(1 << 27 if kind == "cuda" else 1 << 16, device=device)
+        before = allocated()
+        md.all_reduce(x, group=group)
+        assert allocated() - before <= 256 << 20
+        assert (x - 4).abs().max() < 1e-5
+
+
+@each_device
+def test_training_keeps_at_most_256_mib_of_scratch(ranks, kind):
+    ranks(nodes=(0, 0, 1, 1)).run(_memory, kind)
+
+
+def _captured(kind):
+    with gpu_group(kind) as (device, group):
+        x = normal(4096, seed=dist.get_rank()).to(device)
+        weight = torch.nn.Parameter(x.clone())
+        weight.grad, optimizer = x.clone(), msamp.optim.LBAdamW([weight])
+        stochastic = msamp.Recipe(rounding="stochastic")
+        for call in (
+            lambda: md.all_reduce(x, group=group),
+            lambda: msamp.quantize(x, stochastic),
+            optimizer.step,
+        ):
+            with capturing(device), pytest.raises(RuntimeError, match="cannot be captured"):
+                call()
+        md.all_reduce(x, group=group)
+        assert error(x.cpu(), sum(of_each_rank(4096))) < TWO_ROUNDINGS
+
+
+def capturing(device):
+    if device.type == "cuda":
+        return torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="thread_local")
+    return mock.patch.object(backends, "_is_capturing", return_value=True)
+
+
+@each_device
+def test_training_refuses_graph_capture_and_goes_on(ranks, kind):
+    ranks(nodes=(0, 1)).run(_captured, kind)

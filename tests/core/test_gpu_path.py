@@ -1,11 +1,10 @@
 """What can be shown about the GPU path without a GPU."""
 
-import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
-import threading
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -14,14 +13,16 @@ import pytest
 import torch
 import torch.distributed as dist
 from checks import assert_same_bits, normal
-from msamp.distributed._channels import StreamChannel
-from msamp.distributed._topology import Topology
+from commands import ROOT, python
 from workloads import all_six, ddp_gradients, hot_paths
 
 import msamp
+from msamp._bench import clusters
+from msamp._engine import settings
+from msamp._engine.channel import open_channel
+from msamp._engine.topology import Topology
 from msamp._kernels import backends
 from msamp.ddp import FP8HookState, fp8_compress_hook
-from msamp.distributed import _channels
 
 
 @pytest.mark.parametrize("capability", [80, 89, 90])
@@ -32,7 +33,7 @@ def test_every_kernel_compiles_with_wide_loads_and_no_spills(capability):
     report = json.loads(
         subprocess.check_output([sys.executable, script, str(capability)], env=env, timeout=280)
     )
-    assert len(report) == 10
+    assert len(report) == 12
     for name, kernel in report.items():
         assert kernel["wide_loads"] > 0, name
         assert kernel["spilled_bytes"] == 0, name
@@ -49,11 +50,11 @@ def _through_triton():
     gpu = backends.load("triton")
     with (
         mock.patch.dict(os.environ, MSAMP_KERNELS="triton"),
-        mock.patch.object(gpu, "recode", wraps=gpu.recode) as recode,
+        mock.patch.object(gpu, "load_table", wraps=gpu.load_table) as load_table,
     ):
         for got, right in zip(results(), expected, strict=True):
             assert_same_bits(got, right)
-    assert recode.called
+    assert load_table.called
 
 
 def test_collectives_and_ddp_run_on_the_triton_kernels(ranks, use_backend):
@@ -62,83 +63,49 @@ def test_collectives_and_ddp_run_on_the_triton_kernels(ranks, use_backend):
     ranks(2).run(_through_triton)
 
 
-def test_without_triton_the_torch_back_end_takes_over_and_says_so_once(monkeypatch):
-    monkeypatch.setitem(sys.modules, "triton", None)
+def test_if_triton_cannot_launch_the_torch_back_end_takes_over_and_says_so_once(monkeypatch):
+    pytest.importorskip("triton")
+    failing = mock.Mock(side_effect=RuntimeError("Failed to find C compiler"))
+    monkeypatch.setattr(backends.load("triton"), "try_a_launch", failing)
     backends._has_triton.cache_clear()
-    with pytest.warns(UserWarning, match="torch kernels") as said:
+    with pytest.warns(UserWarning, match="torch kernels .* C compiler") as said:
         names = [backends.backend_name(torch.device("cuda", 0)) for _ in range(2)]
     backends._has_triton.cache_clear()
     assert (names, len(said)) == (["torch"] * 2, 1)
 
 
-class InOrderChannel(StreamChannel):
-    """Like NCCL's stream, it starts no exchange before the last one has finished."""
-
-    round_bytes = 30_000
-
-    def _post(self, group, sends, receives):
-        assert threading.current_thread() is threading.main_thread()
-        for work in super()._post(group, sends, receives):
-            work.wait()
-        return []
-
-
-def _stream_schedule(channel):
-    def results(group):
-        rank, size = dist.get_rank(), dist.get_world_size()
-        uneven = normal(sum(9000 * ((rank + peer) % 3) for peer in range(size)), seed=rank)
-        splits = [9000 * ((rank + peer) % 3) for peer in range(size)]
-        msamp.distributed.all_to_all_single(uneven, uneven.clone(), splits, splits, group)
-        return [
-            uneven,
-            *hot_paths(normal(size * 5001, seed=rank), group),
-            *ddp_gradients(group=group),
-        ]
-
-    expected = results(None)
-    with mock.patch.object(_channels, "cpu_channel", channel):
-        group = dist.new_group()
-        assert msamp.distributed.all_reduce(normal(4096), group=group, async_op=True).is_completed()
-        for got, right in zip(results(group), expected, strict=True):
-            assert_same_bits(got, right)
-    dist.destroy_process_group(group)
-
-
-@pytest.mark.parametrize("channel", [StreamChannel, InOrderChannel])
-@pytest.mark.parametrize("nodes", [(0, 0), (0, 0, 0), (0, 0, 1, 1)], ids=["2", "3", "2x2"])
-def test_the_stream_schedule_gives_the_same_bits_over_gloo(ranks, nodes, channel):
-    ranks(nodes=nodes).run(_stream_schedule, channel)
-
-
-@contextlib.contextmanager
-def without_values(topology):
-    """Let collectives take meta tensors, which raise when their values are asked for."""
-    channel = _channels.channel_for(dist.group.WORLD, torch.device("meta"))
-    with (
-        mock.patch.object(channel, "_topology", topology),
-        mock.patch.object(channel, "_batch", return_value=[]) as batch,
-    ):
-        yield batch
-
-
-def _never_reads():
-    x = torch.empty(4 * 5001, device="meta")
+@pytest.mark.parametrize("nodes", [(0, 0, 0, 0), (0, 0, 1, 1)], ids=["4", "2x2"])
+def test_the_hot_paths_never_read_a_value_back(nodes):
+    """Meta tensors raise when their values are asked for."""
+    x, stub = torch.empty(4 * 5001, device="meta"), clusters.Stub()
     with pytest.raises(RuntimeError):
         bool(x[0])
-    for nodes in ((0, 0, 0, 0), (0, 0, 1, 1)):
-        with without_values(Topology.of(nodes)) as batch:
-            msamp.sample_stats(1)
+    with clusters.fake_group(4):
+        parts = {"tuning": settings.for_collectives(), "topology": Topology.of(nodes, 1)}
+        open_channel(dist.group.WORLD, x.device, transport=stub, **parts)
+        msamp.sample_stats(1)
+        try:
             assert all(result.is_meta for result in hot_paths(x))
+        finally:
             msamp.sample_stats(None)
-            bucket = SimpleNamespace(index=lambda: 0, buffer=lambda: x, parameters=lambda: [x])
-            state = FP8HookState(error_feedback=True)
-            for _ in range(2):
-                assert fp8_compress_hook(state, bucket).wait() is x
-        assert batch.called
+            msamp.reset_stats()
+        bucket = SimpleNamespace(index=lambda: 0, buffer=lambda: x, parameters=lambda: [x])
+        state = FP8HookState(error_feedback=True)
+        for _ in range(2):
+            assert fp8_compress_hook(state, bucket).wait() is x
+    assert stub.transfers
     weight = torch.nn.Parameter(x)
     weight.grad = torch.empty_like(x)
     msamp.optim.LBAdamW([weight]).step()
 
 
-def test_the_hot_paths_never_read_a_value_back(ranks):
-    ranks(4).run(_never_reads)
+def test_each_test_of_the_gpu_check_is_in_one_of_its_parts():
+    (targets,) = re.findall(r"GPU_TESTS = (.*)", (ROOT / "Makefile").read_text())
+    parts = re.findall(r"def test_([a-z]+)", (ROOT / "tests/core/test_gpu.py").read_text())
+    assert {f"gpu-check-{part}" for part in parts} == set(targets.split())
+
+
+@pytest.mark.parametrize(("script", "lines"), [("gpu_kernels", 11), ("gpu_host", 7)])
+def test_the_gpu_checks_benchmarks_run_on_the_cpu(monkeypatch, script, lines):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert len(python(f"benchmarks/{script}.py").splitlines()) == lines

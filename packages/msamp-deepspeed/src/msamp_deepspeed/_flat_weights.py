@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from msamp.distributed import sharded
 from msamp_deepspeed import _internals, _layout
-from msamp_deepspeed._link import WEIGHTS, Link
+from msamp_deepspeed._reducer import WEIGHTS, GradientReducer
 
 
-def gather_differences(engine: Any, link: Link) -> None:
+def gather_differences(engine: Any, reducer: GradientReducer) -> None:
     """Make each step end with the owners sending `master - weight` as FP8, which all ranks add.
 
     The owner needs its old weights for that, so DeepSpeed's step is kept from writing them.
@@ -21,7 +21,11 @@ def gather_differences(engine: Any, link: Link) -> None:
     # Such a table rescales the rows that each rank looks up, and differences need equal replicas.
     tables = (m for m in engine.module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
     edited = {table.weight for table in tables if table.max_norm is not None}
-    layouts = [list(_layout.pieces(group)) for group in _internals.flat_groups(optimizer)]
+
+    def why_exact(parameter: Tensor) -> str | None:
+        return "max_norm" if parameter in edited else _layout.why_exact(parameter.shape)
+
+    layouts = [_layout.of_group(group, why_exact) for group in _internals.flat_groups(optimizer)]
 
     def step(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         groups = _internals.flat_groups(optimizer)
@@ -31,8 +35,12 @@ def gather_differences(engine: Any, link: Link) -> None:
         finally:
             _internals.swap_weight_shards(optimizer, shards)
         if not optimizer.overflow:
-            for group, pieces in zip(groups, layouts, strict=True):
-                _gather(group, pieces, edited, link)
+            staged = _internals.offloaded_weight_shards(optimizer)
+            started = [
+                _gather(*each, reducer) for each in zip(groups, layouts, staged, strict=False)
+            ]
+            for work in started:
+                work.wait()
         return result
 
     _internals.wrap(optimizer, "step", step)
@@ -53,23 +61,25 @@ class _NoShards:
 
 
 def _gather(
-    group: _internals.FlatGroup, pieces: list[_layout.Piece], edited: set[Tensor], link: Link
-) -> None:
-    def why_exact(parameter: Tensor) -> str | None:
-        return "max_norm" if parameter in edited else _layout.why_exact(parameter.shape)
-
-    ranks, weights, master = group.process_group, group.weights.detach(), group.master.detach()
-    if master.device != weights.device:  # Offloaded: copy no more bytes than DeepSpeed does.
-        master = master.to(weights.dtype).to(weights.device)
-    owned = [[piece for piece in pieces if piece.owner == rank] for rank in range(ranks.size())]
-    sharded.all_gather(
-        [[weights[piece.in_group] for piece in own] for own in owned],
-        [master[piece.in_shard] for piece in owned[ranks.rank()]],
-        ranks,
-        recipe=link.recipe,
+    group: _internals.FlatGroup,
+    shards: sharded.Shards,
+    offloaded: Tensor | None,
+    reducer: GradientReducer,
+) -> Any:
+    weights, master = group.weights.detach(), group.master.detach()
+    if master.device != weights.device:
+        # The step has cast it into DeepSpeed's own buffer, which has fewer bytes and may be pinned.
+        narrow = master.to(weights.dtype) if offloaded is None else offloaded
+        master = narrow.to(weights.device, non_blocking=True)
+    return sharded.all_gather_flat(
+        [weights],
+        [master],
+        [shards],
+        group.process_group,
+        async_op=True,
+        recipe=reducer.recipe,
         kind=WEIGHTS,
-        seed=link.seed(),
-        exact=[[why_exact(piece.parameter) for piece in own] for own in owned],
+        seed=reducer.seed(),
         differences=True,
     )
 

@@ -1,7 +1,8 @@
 """FP8 gradient reduction.
 
 Each replacement sits below DeepSpeed's own choice of stream and its waits, and returns once the
-current stream waits for the result, as the collective that it replaces does.
+current stream waits for the result, as the collective that it replaces does. So on a GPU it is as
+asynchronous as DeepSpeed's own: the host goes on, and with overlap_comm the compute stream too.
 """
 
 import bisect
@@ -14,19 +15,20 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from msamp.distributed.sharded import Piece, Shards
 from msamp_deepspeed import _internals, _layout
-from msamp_deepspeed._link import Link
+from msamp_deepspeed._reducer import GradientReducer, wait_for
 
 
-def enable(engine: Any, link: Link) -> None:
+def enable(engine: Any, reducer: GradientReducer) -> None:
     """Replace the reduction that this engine's optimizer uses."""
     optimizer = engine.optimizer
     if isinstance(optimizer, _internals.Stage3):
-        _internals.replace_stage3_reduction(optimizer, _Stage3(optimizer, link).reduce)
+        _internals.replace_stage3_reduction(optimizer, _Stage3(optimizer, reducer).reduce)
     elif isinstance(optimizer, _internals.Stage12):
-        buckets = _Stage12(optimizer, link)
+        buckets = _Stage12(optimizer, reducer)
         _internals.replace_flat_reduction(optimizer, buckets.reduce_slices, buckets.reduce_whole)
-    engine.allreduce_and_copy = _Replicated(engine, link).reduce
+    engine.allreduce_and_copy = _Replicated(engine, reducer).reduce
 
 
 def _needs_whole_gradient(parameter: Tensor) -> bool:
@@ -36,15 +38,15 @@ def _needs_whole_gradient(parameter: Tensor) -> bool:
 class _Replicated:
     """The engine's own reduction: stage 0, and BF16_Optimizer's flat gradients."""
 
-    def __init__(self, engine: Any, link: Link) -> None:
-        self._engine, self._link = engine, link
-        self._flat: dict[int, list[_layout.Piece]] = {}
+    def __init__(self, engine: Any, reducer: GradientReducer) -> None:
+        self._engine, self._reducer = engine, reducer
+        self._flat: dict[int, Shards] = {}
         self._only_to_owners = False
         optimizer = engine.optimizer
         if isinstance(optimizer, _internals.BF16_Optimizer) and engine.basic_optimizer is not None:
             groups = _internals.flat_groups(optimizer)
             for group, gradients in zip(groups, _internals.flat_gradients(optimizer), strict=True):
-                self._flat[gradients.data_ptr()] = list(_layout.pieces(group))
+                self._flat[gradients.data_ptr()] = _layout.of_group(group)
             # The norms of experts, and Muon's update, read gradients outside a rank's shard.
             self._only_to_owners = not engine.has_moe_layers and not any(
                 _needs_whole_gradient(p) for group in groups for p in group.parameters
@@ -60,23 +62,27 @@ class _Replicated:
         weights = [weight for weight, _ in _internals.tied_across_stages(self._engine)]
         tied = {weight.grad.data_ptr() for weight in weights if weight.grad is not None}
         whole: list[Tensor] = []
-        owned: list[list[Tensor]] = [[] for _ in range(dp_group.size())]
+        flats, started = [], []
         for tensor in small_bucket:
-            if tensor.data_ptr() in self._flat:
-                for piece in self._flat[tensor.data_ptr()]:
-                    chosen = owned[piece.owner] if self._only_to_owners else whole
-                    chosen.append(tensor[piece.in_group])
+            if (shards := self._flat.get(tensor.data_ptr())) and self._only_to_owners:
+                flats.append(tensor)
+            elif shards:
+                whole += [tensor[piece.in_flat] for piece in shards.pieces()]
             elif tensor.data_ptr() in tied:  # Each stage's copy must be rounded alike.
-                seed = self._link.seed(same_on_all_stages=True)
-                self._link.all_reduce([tensor], dp_group, divisor, seed)
+                seed = self._reducer.seed(same_on_all_stages=True)
+                started.append(self._reducer.all_reduce([tensor], dp_group, divisor, seed))
             else:
                 whole.append(tensor)
-        self._link.all_reduce(whole, dp_group, divisor)
-        self._link.reduce_to_owners(owned, dp_group, divisor)
-        for owner, tensors in enumerate(owned):
-            if owner != dp_group.rank():
-                for tensor in tensors:
-                    tensor.zero_()  # So that the norm counts each value on its owner alone.
+        rank, rows = dp_group.rank(), [flat.view(dp_group.size(), -1) for flat in flats]
+        cuts = [self._flat[flat.data_ptr()] for flat in flats]
+        wait_for(
+            *started,
+            self._reducer.all_reduce(whole, dp_group, divisor),
+            self._reducer.reduce_to_shards([r[rank] for r in rows], flats, cuts, dp_group, divisor),
+        )
+        for each in rows:  # So that the norm counts each value on its owner alone.
+            each[:rank].zero_()
+            each[rank + 1 :].zero_()
 
     def _norm_of_all_shards(self, stock: Callable[..., Any], for_clipping: bool = False) -> Any:
         """Give DeepSpeed one value whose norm is that of the gradients of all owners."""
@@ -93,12 +99,13 @@ class _Replicated:
 class _Stage12:
     """The buckets of stages 1 and 2. The methods have the signatures of those they replace."""
 
-    def __init__(self, optimizer: Any, link: Link) -> None:
-        self._optimizer, self._link = optimizer, link
-        self._pieces: dict[Tensor, list[_layout.Piece]] = defaultdict(list)
+    def __init__(self, optimizer: Any, reducer: GradientReducer) -> None:
+        self._optimizer, self._reducer = optimizer, reducer
+        self._pieces: dict[Tensor, list[Piece]] = defaultdict(list)
         for group in _internals.flat_groups(optimizer):
-            for piece in _layout.pieces(group):
-                self._pieces[piece.parameter].append(piece)
+            parameters = _layout.parameters_in_order(group)
+            for piece in _layout.of_group(group).pieces():
+                self._pieces[parameters[piece.parameter]].append(piece)
 
     def reduce_slices(
         self,
@@ -128,8 +135,7 @@ class _Stage12:
             )
             chosen = owned[min(ranks)] if len(ranks) == 1 else shared
             chosen += tensor.tensor_split([end - start for end in ends[inside]])
-        self._link.all_reduce(shared, group, divisor)
-        self._link.reduce_to_owners(owned, group, divisor)
+        self._reduce(shared, owned, group, divisor)
         for tensor, ranks, total in zip(small_bucket, readers, output_bucket or (), strict=False):
             if total is not None and group.rank() in ranks:
                 total.add_(tensor)
@@ -156,9 +162,16 @@ class _Stage12:
             else:
                 for piece in self._pieces[parameter]:
                     owned[piece.owner].append(values[piece.in_parameter])
-        self._link.all_reduce(shared, group, divisor)
-        self._link.reduce_to_owners(owned, group, divisor)
+        self._reduce(shared, owned, group, divisor)
         return flat
+
+    def _reduce(
+        self, shared: list[Tensor], owned: list[list[Tensor]], group: Any, divisor: float
+    ) -> None:
+        wait_for(
+            self._reducer.all_reduce(shared, group, divisor),
+            self._reducer.reduce_to_owners(owned, group, divisor),
+        )
 
     def _group_and_divisor(self, group: Any, divide: bool) -> tuple[Any, float]:
         optimizer = self._optimizer
@@ -168,17 +181,19 @@ class _Stage12:
 
 
 class _Stage3:
-    def __init__(self, optimizer: Any, link: Link) -> None:
-        self._optimizer, self._link = optimizer, link
+    def __init__(self, optimizer: Any, reducer: GradientReducer) -> None:
+        self._optimizer, self._reducer = optimizer, reducer
 
     def reduce(self, parameters: list[Any], communication_data_type: torch.dtype) -> list[Tensor]:
         """Return this rank's shard of each parameter's mean gradient."""
         group, divisor, dtypes = _internals.stage3_reduction(self._optimizer, parameters)
-        by_parameter = [_layout.shards(parameter.grad, group.size()) for parameter in parameters]
-        owned = list(zip(*by_parameter, strict=True))
+        gradients, ranks = [parameter.grad for parameter in parameters], group.size()
         outputs = [
-            torch.empty_like(shard, dtype=dtype)
-            for shard, dtype in zip(owned[group.rank()], dtypes, strict=True)
+            gradient.new_empty(
+                _layout.own_numel(gradient.numel(), ranks, group.rank()), dtype=dtype
+            )
+            for gradient, dtype in zip(gradients, dtypes, strict=True)
         ]
-        self._link.reduce_to_owners(owned, group, divisor, outputs)
+        shards = [_layout.of_parameter(gradient.numel(), ranks) for gradient in gradients]
+        self._reducer.reduce_to_shards(outputs, gradients, shards, group, divisor).wait()
         return outputs

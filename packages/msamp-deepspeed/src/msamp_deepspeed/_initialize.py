@@ -21,7 +21,7 @@ from msamp_deepspeed import (
     _refusals,
     _sharded_weights,
 )
-from msamp_deepspeed._link import Link
+from msamp_deepspeed._reducer import GradientReducer
 
 _logger = logging.getLogger("msamp.deepspeed")
 _logger.setLevel(_logger.level or logging.INFO)
@@ -95,19 +95,19 @@ def _enable(engine: Any, section: _config.Section) -> None:
     optimizer, stage = engine.optimizer, int(engine.zero_optimization_stage())
     _internals.check_optimizer(optimizer)
     steps = engine.basic_optimizer is not None
-    link = Link(engine, section.recipe)
+    reducer = GradientReducer(engine, section.recipe)
     parts = ["gradients as FP8"]
 
     if section.level >= 2 and steps:
         _adam.convert(engine.basic_optimizer)
         _moments.expose(engine)
         parts.append("low-bit Adam state")
-    _gradients.enable(engine, link)
+    _gradients.enable(engine, reducer)
     if section.level == 3 and stage == 3:
         _sharded_weights.enable(engine, section.recipe)
         parts.append("weights as FP8, except embeddings, persistent and one-dimensional ones")
     elif section.level == 3 and stage:
-        _flat_weights.gather_differences(engine, link)
+        _flat_weights.gather_differences(engine, reducer)
         parts.append("weights as FP8 differences, except one-dimensional ones")
     if steps and _internals.is_flat(optimizer):
         _flat_weights.keep_ties(engine)
@@ -116,7 +116,7 @@ def _enable(engine: Any, section: _config.Section) -> None:
         parts.append("FP8 matmuls" + (" if the device has them" if section.gemm == "auto" else ""))
 
     def load_checkpoint(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        link.restart()
+        reducer.restart()
         return stock(*args, **kwargs)
 
     _internals.wrap(engine, "load_checkpoint", load_checkpoint)

@@ -6,6 +6,7 @@ or module of DeepSpeed is changed, so other engines in the process stay stock.
 
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -155,6 +156,12 @@ def swap_weight_shards(optimizer: Any, shards: Any) -> Any:
     old = getattr(optimizer, name)
     setattr(optimizer, name, shards)
     return old
+
+
+def offloaded_weight_shards(optimizer: Any) -> Iterator[Tensor | None]:
+    """Yield each group's host buffer that a step casts its master into, and then None for ever."""
+    buffers = getattr(optimizer, "param_buffer_of_bit16_for_cpu_offload_groups", ())
+    return itertools.chain(buffers, itertools.repeat(None))
 
 
 def replace_flat_reduction(

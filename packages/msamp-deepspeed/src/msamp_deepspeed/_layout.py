@@ -1,42 +1,38 @@
-"""Where each parameter lies in the shards of a flat group."""
+"""Where each parameter lies in the shards of a flat group, or in its own."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
+from msamp.distributed.sharded import Shards
 from msamp_deepspeed._internals import FlatGroup
 
 
-class Piece(NamedTuple):
-    """The values of one parameter that one rank owns. Blocks start anew in each piece."""
-
-    parameter: Tensor
-    owner: int
-    in_parameter: slice
-    in_group: slice
-    in_shard: slice
+def parameters_in_order(group: FlatGroup) -> list[Tensor]:
+    """Return a group's parameters as its `Shards` number them. DeepSpeed may have shuffled them."""
+    return sorted((p for p in group.parameters if p.numel()), key=lambda p: int(p.storage_offset()))
 
 
-def pieces(group: FlatGroup) -> Iterator[Piece]:
-    """Yield the group's pieces. Padding belongs to none, so it is never sent."""
-    shard = group.weights.numel() // group.process_group.size()
-    for parameter in group.parameters:
-        first = int(parameter.storage_offset() - group.weights.storage_offset())
-        start, end = first, first + parameter.numel()
-        while start < end:
-            owner = start // shard
-            stop = min(end, (owner + 1) * shard)
-            spans = (slice(start - origin, stop - origin) for origin in (first, 0, owner * shard))
-            yield Piece(parameter, owner, *spans)
-            start = stop
+def of_group(group: FlatGroup, why: Callable[[Tensor], str | None] = lambda _: None) -> Shards:
+    """`why` gives the reason why a parameter travels exact."""
+    parameters, origin = parameters_in_order(group), int(group.weights.storage_offset())
+    starts = [int(parameter.storage_offset()) - origin for parameter in parameters]
+    spans = (slice(start, start + p.numel()) for start, p in zip(starts, parameters, strict=True))
+    length = group.weights.numel() // group.process_group.size()
+    return Shards(length, spans, map(why, parameters))
 
 
-def shards(tensor: Tensor, ranks: int) -> list[Tensor]:
-    """Cut a tensor as stage 3 does, without its padding: the last shards are short or empty."""
-    length = -(-tensor.numel() // ranks)
-    flat = tensor.reshape(-1)
-    return [flat[rank * length : (rank + 1) * length] for rank in range(ranks)]
+@functools.lru_cache(maxsize=4096)
+def of_parameter(numel: int, ranks: int, exact_because: str | None = None) -> Shards:
+    """Cut a parameter as stage 3 does, without its padding: the last shards are short or empty."""
+    return Shards(-(-numel // ranks), [slice(0, numel)], [exact_because])
+
+
+def own_numel(numel: int, ranks: int, rank: int) -> int:
+    """Return the length of a rank's shard in `of_parameter`."""
+    length = -(-numel // ranks)
+    return min(max(numel - rank * length, 0), length)
 
 
 def why_exact(shape: Sequence[int]) -> str | None:

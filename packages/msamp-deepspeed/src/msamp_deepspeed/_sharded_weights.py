@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from msamp import Recipe
 from msamp.distributed import sharded
 from msamp_deepspeed import _internals, _layout
-from msamp_deepspeed._link import WEIGHTS
+from msamp_deepspeed._reducer import WEIGHTS
 
 _NAMES = ("all_gather_coalesced", "all_gather")
 
@@ -133,15 +133,13 @@ class _Gatherer:
                 torch.empty(p.ds_shape, dtype=p.ds_tensor.dtype, device=self._device)
                 for p in parameters
             ]
-            outputs = list(zip(*(_layout.shards(f, group.size()) for f in fulls), strict=True))
-            inputs = [
-                parameter.ds_tensor[: len(own)].to(self._device, non_blocking=True)
-                for parameter, own in zip(parameters, outputs[group.rank()], strict=True)
+            inputs = [p.ds_tensor.to(self._device, non_blocking=True) for p in parameters]
+            shards = [
+                _layout.of_parameter(p.ds_numel, group.size(), reasons[p]) for p in parameters
             ]
-            exact = [[reasons[parameter] for parameter in parameters]] * group.size()
             works.append(
-                sharded.all_gather(
-                    outputs, inputs, group, True, recipe=self._recipe, kind=WEIGHTS, exact=exact
+                sharded.all_gather_flat(
+                    fulls, inputs, shards, group, True, recipe=self._recipe, kind=WEIGHTS
                 )
             )
             results += zip(parameters, fulls, strict=True)

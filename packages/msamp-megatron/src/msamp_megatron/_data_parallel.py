@@ -9,15 +9,16 @@ from torch import Tensor, nn
 from torch.distributed import ReduceOp, Work
 
 from msamp import Recipe
-from msamp.distributed import FP8Group, sharded
+from msamp.distributed import sharded
 from msamp_megatron import _pieces
+from msamp_megatron._groups import MegatronGroup
 from msamp_megatron._internals import Bucket, BucketGroup, Slot
 from msamp_megatron._weights import Float32Weights, Pending, Weights
 
 KIND = "megatron_gradients"
 
 
-class _BucketsGroup(FP8Group):
+class _BucketsGroup(MegatronGroup):
     """The process group of one bucket group, which makes coalesced calls on all of its buckets.
 
     It knows the buckets, so it sends each parameter's piece by itself, and leaves out the padding.
@@ -28,25 +29,23 @@ class _BucketsGroup(FP8Group):
     ) -> None:
         super().__init__(group, recipe, kind=KIND)
         self._buckets, self._weights = buckets, weights
+        self._shards = [_pieces.shards(bucket, self.size()) for bucket in buckets]
 
     def allreduce_coalesced(self, tensors: Sequence[Tensor], opts: Any = None) -> Work | None:
-        grads = []
+        grads: list[Tensor] = []
         for bucket, tensor in zip(self._buckets, tensors, strict=True):
             # Between instances of the distributed optimizer, it is only a shard of the bucket.
             start = int(tensor.storage_offset() - bucket.grads.storage_offset())
-            grads += _gradients(bucket, slice(start, start + len(tensor)))
+            grads += _pieces.within(
+                bucket, bucket.grads, slice(start, start + len(tensor))
+            ).values()
         return sharded.all_reduce(grads, **self._start_reduction(opts))
 
     def reduce_scatter_single_coalesced(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
     ) -> Work | None:
-        by_owner: list[list[Tensor]] = [[] for _ in range(self.size())]
-        for bucket in self._buckets:
-            for rank, grads in enumerate(by_owner):
-                grads += _gradients(bucket, _pieces.shard(bucket, rank, self.size()))
-        return sharded.reduce_scatter(
-            by_owner[self.rank()], by_owner, **self._start_reduction(opts)
-        )
+        grads = [bucket.grads for bucket in self._buckets]
+        return sharded.reduce_scatter_flat(None, grads, self._shards, **self._start_reduction(opts))
 
     def all_gather_single_coalesced(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
@@ -87,8 +86,9 @@ def convert(
     for group in groups:
         for slot in slots(group):
             real, weights = slot.get(), []
+            fp8 = MegatronGroup(real, recipe)
             if slot is group.slot and ddp.ddp_config.use_distributed_optimizer:
-                weights = [_weights(bucket, real, recipe, gathers, ddp) for bucket in group.buckets]
+                weights = [_weights(bucket, fp8, recipe, gathers, ddp) for bucket in group.buckets]
             slot.set(_BucketsGroup(real, recipe, group.buckets, weights))
             undo.callback(slot.set, real)
             all_weights += weights
@@ -99,10 +99,6 @@ def convert(
         undo.callback(each.close)
     if all_weights:
         _watch(ddp.module, all_weights, undo)
-
-
-def _gradients(bucket: Bucket, within: slice) -> list[Tensor]:
-    return _pieces.views(bucket.grads, _pieces.pieces(bucket, within))
 
 
 def _weights(bucket: Bucket, group: Any, recipe: Recipe, gathers: int, ddp: Any) -> Weights:

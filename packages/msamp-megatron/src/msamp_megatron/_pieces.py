@@ -5,18 +5,12 @@ tensor-parallel ranks and its neighbour is not. If they shared a scale, each ran
 norm's gradient differently, and its copies would drift apart.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
 
 from torch import Tensor, nn
 
+from msamp.distributed.sharded import Shards
 from msamp_megatron._internals import Bucket
-
-
-class Piece(NamedTuple):
-    """The part of one parameter that lies in one shard."""
-
-    param: nn.Parameter
-    span: slice
 
 
 def shard(bucket: Bucket, rank: int, ranks: int) -> slice:
@@ -24,13 +18,18 @@ def shard(bucket: Bucket, rank: int, ranks: int) -> slice:
     return slice(rank * length, (rank + 1) * length)
 
 
-def pieces(bucket: Bucket, within: slice) -> list[Piece]:
-    clipped = (
-        Piece(param, slice(max(span.start, within.start), min(span.stop, within.stop)))
+def shards(
+    bucket: Bucket, ranks: int, why_exact: Callable[[nn.Parameter], str | None] = lambda _: None
+) -> Shards:
+    params = sorted(bucket.spans, key=lambda param: (bucket.spans[param].start, param.numel()))
+    spans = [bucket.spans[param] for param in params]
+    return Shards(len(bucket.grads) // ranks, spans, map(why_exact, params))
+
+
+def within(bucket: Bucket, flat: Tensor, part: slice) -> dict[nn.Parameter, Tensor]:
+    """Return each parameter's values that lie in one part of a bucket's buffer."""
+    return {
+        param: flat[max(span.start, part.start) : min(span.stop, part.stop)]
         for param, span in bucket.spans.items()
-    )
-    return [piece for piece in clipped if piece.span.start < piece.span.stop]
-
-
-def views(flat: Tensor, pieces: list[Piece]) -> list[Tensor]:
-    return [flat[piece.span] for piece in pieces]
+        if span.start < part.stop and part.start < span.stop
+    }

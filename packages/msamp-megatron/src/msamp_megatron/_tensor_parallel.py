@@ -20,6 +20,7 @@ from torch.distributed import Work
 from msamp import Recipe
 from msamp.distributed import FP8Group, sharded
 from msamp_megatron import _internals, mappings
+from msamp_megatron._groups import MegatronGroup
 
 KIND = "megatron_tensor_parallel"
 
@@ -62,7 +63,7 @@ def convert(layer: Any, recipe: Recipe, makes_logits: bool, undo: ExitStack) -> 
         layer.set_tensor_parallel_group(TransformerEngineGroup(real, recipe, kind=KIND))
         undo.callback(layer.set_tensor_parallel_group, real)
         return
-    slot.set(FP8Group(real, recipe, kind=KIND))
+    slot.set(MegatronGroup(real, recipe, kind=KIND))
     undo.callback(slot.set, real)
     if makes_logits:
         if "forward" in vars(layer):
@@ -96,14 +97,14 @@ class _ExactLogits:
         return logits, bias
 
 
-class _LogitsGroup(FP8Group):
+class _LogitsGroup(MegatronGroup):
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work | None:
         return _gather_exact(self, output, input, "logits")
 
     _allgather_base = all_gather_single
 
 
-class TransformerEngineGroup(FP8Group):
+class TransformerEngineGroup(MegatronGroup):
     """Keeps the scales of Transformer Engine's own quantized tensors exact.
 
     They are gathered as uint8, which is never rounded, or as float32. They are coalesced with
@@ -129,7 +130,5 @@ class TransformerEngineGroup(FP8Group):
 
 
 def _gather_exact(group: Any, output: Tensor, input: Tensor, because: str) -> Work | None:
-    shares = [[share] for share in output.view(group.size(), input.numel())]
-    return sharded.all_gather(
-        shares, [input], group, async_op=True, kind=KIND, exact=[[because]] * len(shares)
-    )
+    shares = sharded.Shards(input.numel(), [slice(0, output.numel())], [because])
+    return sharded.all_gather_flat([output], [input], [shares], group, async_op=True, kind=KIND)

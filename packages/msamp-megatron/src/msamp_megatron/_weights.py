@@ -56,9 +56,8 @@ class Weights:
         self._bucket, self._group, self._exact = bucket, group, exact
         # Rounding errors are sent later anyway, and noise would split a tied weight's copies.
         self._recipe = dataclasses.replace(recipe, rounding="nearest")
-        self._shards = [_pieces.shard(bucket, rank, group.size()) for rank in range(group.size())]
-        self._pieces = [_pieces.pieces(bucket, shard) for shard in self._shards]
-        self._own = self._shards[group.rank()]
+        self._shards = _pieces.shards(bucket, group.size(), _why_exact)
+        self._own = _pieces.shard(bucket, group.rank(), group.size())
         self._buffer = self._weights = bucket.weights
         self._before_step = torch.empty_like(self._buffer[self._own])
         self._gathers_due = 0
@@ -93,8 +92,8 @@ class Weights:
 
     def _check_optimizer(self) -> None:
         """Once, ask the owners whether the weights are part of the masters. Only they can tell."""
-        own = self._pieces[self._group.rank()]
-        mine = any(_internals.is_part_of_its_master(param) for param, _ in own)
+        own = _pieces.within(self._bucket, self._buffer, self._own)
+        mine = any(_internals.is_part_of_its_master(param) for param in own)
         anyone = torch.tensor([int(mine)], device=self._buffer.device)
         torch.distributed.all_reduce(anyone, group=self._group)
         if anyone.item():
@@ -106,19 +105,14 @@ class Weights:
         self._weights[self._own].copy_(self._before_step)
         if not self._aligned:
             Pending(self._align(), self._arrived).wait()
-        start = self._own.start
-        own = self._pieces[self._group.rank()]
-        return sharded.all_gather(
-            [_pieces.views(self._weights, pieces) for pieces in self._pieces],
-            [updated[span.start - start : span.stop - start] for _, span in own],
+        return sharded.all_gather_flat(
+            [self._weights],
+            [updated],
+            [self._shards],
             self._group,
             async_op=True,
             recipe=self._recipe,
             kind=KIND,
-            exact=[
-                ["one-dimensional" if param.squeeze().dim() < 2 else None for param, _ in pieces]
-                for pieces in self._pieces
-            ],
             differences=True,
         )
 
@@ -143,9 +137,18 @@ class Weights:
 
     def _copy_shards(self, flat: Tensor, because: str, shift: int = 0) -> Work | None:
         """Give every rank the exact shard r + `shift` of rank r."""
-        shards = [[flat[shard]] for shard in self._shards[shift:] + self._shards[:shift]]
-        own, exact = shards[self._group.rank()], [[because]] * len(shards)
+        size = self._group.size()
+        rows = flat.view(size, -1)
+        if not shift:
+            whole = sharded.Shards(rows.shape[1], [slice(0, len(flat))], [because])
+            return sharded.all_gather_flat([flat], None, [whole], self._group, True, kind=KIND)
+        shards = [[rows[(rank + shift) % size]] for rank in range(size)]
+        own, exact = shards[self._group.rank()], [[because]] * size
         return sharded.all_gather(shards, own, self._group, True, kind=KIND, exact=exact)
+
+
+def _why_exact(param: Tensor) -> str | None:
+    return "one-dimensional" if param.squeeze().dim() < 2 else None
 
 
 class Float32Weights(Weights):

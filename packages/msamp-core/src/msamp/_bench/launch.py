@@ -61,5 +61,22 @@ def _local_rank(
         function(device, *args)
 
 
+def gpu_of(rank: int, ranks: int) -> torch.device:
+    """Select a GPU for one of this host's ranks. Call it before the process first uses NCCL.
+
+    Where there are too few, ranks share one. NCCL allows that if it takes them for separate hosts.
+    """
+    if torch.cuda.device_count() < ranks:
+        os.environ.update(
+            NCCL_HOSTID=f"msamp-{rank}",
+            NCCL_SOCKET_IFNAME="lo",
+            NCCL_IB_DISABLE="1",
+            NCCL_MNNVL_ENABLE="0",
+            NCCL_NVLS_ENABLE="0",
+        )
+    torch.cuda.set_device(device := torch.device("cuda", rank % torch.cuda.device_count()))
+    return device
+
+
 def is_first_rank() -> bool:
     return not dist.is_initialized() or dist.get_rank() == 0

@@ -97,10 +97,17 @@ def tensor_dist(device: torch.device) -> Iterator[Race]:
 
 def ddp(device: torch.device) -> Iterator[Race]:
     """Forward, backward and SGD on a GPT of 13 M parameters, with 16 tokens a rank."""
+    yield _ddp("ddp", device, bucket_cap_mb=None)
+    yield _ddp("ddp, 4 MiB buckets", device, bucket_cap_mb=4)
+
+
+def _ddp(name: str, device: torch.device, bucket_cap_mb: int | None) -> Race:
     windows = torch.randint(gpt.VOCABULARY, (1, 17), device=device)
 
     def stepper(state: object = None, hook: Any = None) -> Callable[[], object]:
-        model = DistributedDataParallel(gpt.GPT(width=512, depth=4, context=16).to(device))
+        model = DistributedDataParallel(
+            gpt.GPT(width=512, depth=4, context=16).to(device), bucket_cap_mb=bucket_cap_mb
+        )
         if hook:
             model.register_comm_hook(state, hook)
         optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
@@ -113,7 +120,7 @@ def ddp(device: torch.device) -> Iterator[Race]:
         "bf16": stepper(None, _torchs_bf16_hook),
         OURS: stepper(FP8HookState(), fp8_compress_hook),
     }
-    yield Race("ddp", numel, contenders)
+    return Race(name, numel, contenders)
 
 
 def _torchs_bf16_hook(group: Any, bucket: dist.GradBucket) -> Future[Tensor]:

@@ -1,4 +1,4 @@
-"""Reductions of values that are low-bit already. They travel as stored, and a sum is rounded once."""
+"""Reductions of values that are low-bit already. They travel as stored, and are rounded once."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -31,7 +31,7 @@ def stored_op(name: str, op: Any) -> str:
 
 
 class RawCodes(NamedTuple):
-    """Reduces bare FP8 codes. With no scale to change, a sum beyond the format's range saturates."""
+    """Reduces bare FP8 codes. With no scale to change, a sum out of range saturates."""
 
     op: str
     qtype: QType

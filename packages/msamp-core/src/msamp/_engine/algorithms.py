@@ -19,7 +19,7 @@ from msamp._engine.gathering import Gathering
 from msamp._engine.layout import Pieces
 from msamp._engine.messages import Cutter, Messages, Placement, shared_out
 from msamp._engine.steps import IDLE, NOWHERE, Team, Transfer
-from msamp._engine.summing import Reduction, Summing
+from msamp._engine.summing import Reduction, Rows, Summing
 from msamp._engine.topology import Topology
 from msamp._formats import Codec
 from msamp._kernels.segments import NONE
@@ -45,6 +45,43 @@ def all_reduce(
         own_at = draft.reserve(gathering.own_bytes)
         rows.reduce_to_payloads(np.full(messages.chunks, own_at))
         gathering.deliver(own_at, dst)
+    return draft
+
+
+def suits_a_swap(pieces: Pieces, codec: Codec, site: Site) -> bool:
+    """Return whether a sum is so small, and between so few, that `swap` is the faster way."""
+    most = min(512 << 10, site.tuning.lane_bytes // 4)
+    return (
+        site.topology.size == 2 and not pieces.residual.any() and pieces.nbytes(codec).sum() <= most
+    )
+
+
+def swap(pieces: Pieces, codec: Codec, site: Site, op: str) -> Draft:
+    """An all-reduce in one transfer: two ranks swap all their payloads, and both make every sum.
+
+    It sends the same bytes and gives the same bits, as long as rounding is to nearest.
+    """
+    draft, messages, placement = as_one_message(pieces, codec, site)
+    pair, size = site.topology.flattened(), placement.nbytes
+    rows_at = draft.reserve(2 * size)
+    own_at = rows_at + pair.rank * size
+    draft.pack(messages, own_at + placement.at, codec)
+    regions = scratch(own_at, size), scratch(rows_at, 2 * size)
+    draft.add([Transfer("all_gather", pair.everyone, *regions)], pieces.nbytes_if_exact.sum())
+    segments, row_bytes = messages.segments, placement.rail_bytes
+    rows = Rows(
+        draft,
+        segments,
+        messages.chunk,
+        placement.at,
+        rows_at,
+        row_bytes,
+        pair,
+        codec,
+        Reduction(op),
+    )
+    rows.reduce_to_payloads(np.zeros(1, np.int64))
+    draft.unpack(messages, placement.at, codec)
     return draft
 
 

@@ -15,7 +15,7 @@ from msamp._engine.steps import Launch, Step, Transfer
 from msamp._engine.tables import Table
 from msamp._engine.topology import Topology
 from msamp._formats import Codec
-from msamp._kernels.segments import NONE, SCRATCH, Column, Stage
+from msamp._kernels.segments import NONE, NUMEL, SCRATCH, Column, Stage
 
 
 class Site(NamedTuple):
@@ -60,7 +60,8 @@ class Draft:
         """
         site = self._site
         edges = np.searchsorted(chunk[table.segment], np.arange(len(self.steps) + 1)).tolist()
-        self.table_bytes += table.rows.nbytes
+        # On a GPU a table also lists its tiles.
+        self.table_bytes += table.rows.nbytes + int(table.rows[:, NUMEL].sum()) // 256
         for index, (start, stop) in enumerate(itertools.pairwise(edges)):
             if start < stop:
                 if row_bytes is not None:

@@ -107,7 +107,7 @@ def _submit(
     because = channel.why_uncompressed()
     key = request, context, because, kernels
     if not request.recurs or (plan := channel.plans.get(key)) is None:
-        plan = Plan(request, request.describe(context, *request.arguments), because)
+        plan = Plan(request, context, because)
         if request.recurs:
             channel.plans.put(key, plan)
     if call.of_activations and because is NVLINKED and plan.spares_values:

@@ -14,7 +14,6 @@ from msamp._engine.layout import Region
 from msamp._engine.plan import Plan
 from msamp._engine.steps import Chunk
 from msamp._engine.work import Work
-from msamp._kernels import seeds
 from msamp._kernels.segments import AMAXES, FIRST_TENSOR, SCRATCH, addresses_of, bytes_of
 
 

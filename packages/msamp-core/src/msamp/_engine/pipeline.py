@@ -1,4 +1,4 @@
-"""Takes a job's chunks through their steps, several at a time, so that kernels hide behind the wire.
+"""Takes a job's chunks through their steps, several at once, so that kernels overlap transfers.
 
 The order in which a job posts and awaits its transfers depends only on its plan, never on timing.
 So all ranks keep the same order, and none can wait for a message that another has yet to reach.

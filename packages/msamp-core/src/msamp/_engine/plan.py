@@ -9,7 +9,7 @@ import numpy as np
 
 from msamp._engine import algorithms, preludes, stock
 from msamp._engine.draft import Draft, Site
-from msamp._engine.layout import FLOAT32, Layout, Pieces, is_real
+from msamp._engine.layout import FLOAT32, Context, Layout, Pieces, is_real
 from msamp._engine.ops import SUMS, ByTorch, Reducer
 from msamp._engine.steps import Chunk
 from msamp._engine.summing import Reduction
@@ -38,7 +38,11 @@ class Plan:
         uncompressed_because: Why nothing is to be rounded that need not be, or None.
     """
 
-    def __init__(self, request: Request, layout: Layout, uncompressed_because: str | None) -> None:
+    def __init__(
+        self, request: Request, context: Context, uncompressed_because: str | None
+    ) -> None:
+        layout = request.describe(context, *request.arguments)
+        self._stochastic = context.recipe.rounding == "stochastic"
         pieces, reasons = layout.pieces, layout.reasons
         spared = pieces.are_rounded & (uncompressed_because is not None)
         self.spares_values = bool(spared.any())
@@ -124,6 +128,9 @@ class Plan:
             return reduce(pieces, codec, site, how.op)
         if scatters:
             return algorithms.reduce_scatter(pieces, codec, site, how)
+        plain_sum = how.reducer is None and self.request.root is None and not self._stochastic
+        if plain_sum and algorithms.suits_a_swap(pieces, codec, site):
+            return algorithms.swap(pieces, codec, site, how.op)
         return algorithms.all_reduce(pieces, codec, site, how, self.request.root)
 
 

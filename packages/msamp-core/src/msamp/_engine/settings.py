@@ -50,4 +50,4 @@ def for_collectives() -> Tuning:
 
 def for_sends() -> Tuning:
     """A CPU's chunks are small enough to stay in its cache between their steps."""
-    return Tuning(4, 4 << 20, collectives=False)
+    return Tuning(4, 8 << 20, collectives=False)

@@ -95,7 +95,7 @@ class StreamScheduler:
         self._error: BaseException | None = None
 
     def submit(self, job: Job, async_op: bool, finishes_at_wait: bool) -> None:
-        """With `finishes_at_wait`, what follows the long transfers is queued at the next call or wait.
+        """With `finishes_at_wait`, what follows the long transfers is queued at a later call.
 
         A GPU with one hardware queue starts kernels in the order of their launches. A decode that
         waits for its transfer would hold up every matmul that was launched after it.

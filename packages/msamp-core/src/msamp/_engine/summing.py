@@ -133,7 +133,7 @@ class Summing:
         placement: Placement,
         relayed: Column,
     ) -> int:
-        """The same by an all-gather, since back ends lack some operators, and drop NaN in others."""
+        """The same by an all-gather, since back ends lack some operators and drop NaN in some."""
         topology, reducer = self.topology, self._how.reducer
         assert reducer is not None
         all_at = draft.reserve_start(placement.nbytes * topology.rails)

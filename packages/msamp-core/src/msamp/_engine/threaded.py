@@ -41,9 +41,7 @@ class ThreadScheduler:
         alone = not (self._queued or self._started)
         self._queued.append(job)
         if self._driver == threading.get_ident():
-            self._drive(
-                job.work
-            )  # From a future's callback, which may go on to wait for the future.
+            self._drive(job.work)  # From a future's callback, which may go on to wait for it.
         elif not async_op and alone and self._driving.acquire(blocking=False):
             try:  # Without two thread switches.
                 self._drive(job.work)

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from msamp._engine.steps import Team
 
@@ -31,7 +32,7 @@ class Topology:
     *flat* topology treats every rank as a node, and so has one rail.
     """
 
-    def __init__(self, nodes: Sequence[Sequence[int]], rank: int, nvlinked: bool = False) -> None:
+    def __init__(self, nodes: ArrayLike, rank: int, nvlinked: bool = False) -> None:
         self.grid = np.array(nodes)
         self.rank, self.size = rank, self.grid.size
         self.nodes, self.rails = self.grid.shape
@@ -52,7 +53,7 @@ class Topology:
         for each, node in enumerate(node_of_rank):
             nodes[node].append(each)
         if len(nodes) == 1 or len({len(ranks) for ranks in nodes.values()}) > 1:
-            return cls(np.arange(len(node_of_rank))[:, None].tolist(), rank, nvlinked)
+            return cls(np.arange(len(node_of_rank))[:, None], rank, nvlinked)
         return cls(list(nodes.values()), rank, nvlinked)
 
     def place_of(self, rank: int) -> tuple[int, int]:
@@ -60,7 +61,7 @@ class Topology:
         return divmod(int((self.grid == rank).argmax()), self.grid.shape[1])
 
     def flattened(self) -> "Topology":
-        return Topology.of(range(self.size), self.rank) if self.two_level else self
+        return Topology(np.arange(self.size)[:, None], self.rank) if self.two_level else self
 
     def as_one_node(self) -> "Topology":
         return Topology([range(self.size)], self.rank)

@@ -40,7 +40,7 @@ class Collectives:
     """Makes each transfer with one of the back end's collectives, on a group of its team."""
 
     _shares_the_group = True
-    """Whether transfers among all ranks use the user's group. They are posted in the user's order."""
+    """Whether transfers among all ranks use the user's group, in order with the user's own."""
 
     def __init__(self, group: ProcessGroup, device: torch.device) -> None:
         self._group, self._device = weakref.ref(group), device

@@ -42,7 +42,7 @@ class Work(dist.Work):
     def on_streams(self, streams: Any, exit: Any, held: list[Any]) -> None:
         """Make this the work of a job that ends on the stream `exit`.
 
-        The containers `held` keep its tensors until `wait`. `record_stream` would delay their memory's reuse.
+        `held` keeps its tensors until `wait`. `record_stream` would delay their memory's reuse.
         """
         self._streams, self._exit, self._held = streams, exit, held
 

@@ -32,7 +32,7 @@ def backend_name(device: torch.device) -> str:
 
 @functools.cache
 def _has_triton(device: torch.device) -> bool:
-    """Triton needs a C compiler at its first launch, which would be in the middle of a collective."""
+    """Triton needs a C compiler at its first launch. That must not fail inside a collective."""
     try:
         load("triton").try_a_launch(device)
     except torch.OutOfMemoryError:
@@ -48,11 +48,15 @@ def _has_triton(device: torch.device) -> bool:
 
 def refuse_capture(name: str, device: torch.device, frozen: str) -> None:
     """Raise if a CUDA graph is being captured. Its replays would all use the same `frozen`."""
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    if _is_capturing(device):
         raise RuntimeError(
             f"{name} cannot be captured in a CUDA graph, which would freeze {frozen}. "
             "Call it outside the graph"
         )
+
+
+def _is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def backend(device: torch.device) -> ModuleType:

@@ -231,7 +231,7 @@ def _check_shards(
     if (short := at + found.numel[own] * ITEMSIZE[types] > nbytes[index]).any():
         raise ValueError(
             f"the shard of tensor {found.cut[own][short][0]} has "
-            f"{context.signature[index[short][0]][1]} values, which is too few for this rank's pieces"
+            f"{context.signature[index[short][0]][1]} values, too few for this rank's pieces"
         )
 
 

@@ -122,7 +122,7 @@ def all_to_all(
 
 
 def rounds(call: Call, tensor: Tensor) -> bool:
-    """Return whether a sum or a copy of such a tensor would travel as FP8, if it is large enough."""
+    """Return whether a sum or a copy of such a tensor travels as FP8, if it is large enough."""
     context = Context((), call.recipe, None, call.group.rank(), call.group.size())
     return not (
         _layouts.why_all_exact(context, tensor.dtype)

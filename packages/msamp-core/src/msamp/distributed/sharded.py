@@ -122,7 +122,7 @@ def reduce_scatter_flat(
     kind: str = "reduce_scatter",
     seed: int | None = None,
 ) -> Work | None:
-    """Reduce each of `inputs`, and write this rank's shard of it to `outputs`, or in place for None.
+    """Reduce each of `inputs`. This rank's shard of it goes to `outputs`, or in place for None.
 
     An output may have another floating dtype. Its padding is left as it is, or reduced.
     """

@@ -129,10 +129,7 @@ class _AllGather(_Collective):
         wholes, shards, cuts = zip((output_tensor, None, cut), *apart, strict=True)
         # As a Work, a prefetch overlaps with compute on the CPU, and with the next one on a GPU.
         call = self._calls.weights(group, async_op=True)
-        held = [
-            *kept,
-            *(shard for shard in shards if shard is not None),
-        ]  # From the copy-in stream.
+        held = [*kept, *(s for s in shards if s is not None)]  # Made on the copy-in stream.
         return _lists.all_gather(call, wholes, shards, cuts, kept=kept, held=held)
 
     def _can_stay_fp8(self, parameter: ShardedParameter) -> bool:
@@ -187,7 +184,7 @@ class _ReduceScatter(_Collective):
             start += parameter.shard_numel
         if start != len(shard):
             raise RuntimeError(
-                f"msamp.fsdp expects FSDP to reduce {start} values for this rank, but got {len(shard)}"
+                f"msamp.fsdp expects FSDP to reduce {start} values a rank, but got {len(shard)}"
             )
         return tuple(spans)
 

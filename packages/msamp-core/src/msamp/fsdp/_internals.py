@@ -304,3 +304,12 @@ def sharded_units(model: nn.Module) -> list[ShardedUnit]:
                 _require(state, "_fsdp_param_group")
                 groups[state._fsdp_param_group] = None
     return [ShardedUnit(group) for group in groups if group is not None]
+
+
+def collectives_of(module: Any) -> tuple[Any, Any]:
+    """For benchmarks: return an enabled unit's gather and reduce-scatter, ready to be called."""
+    (found,) = sharded_units(module)
+    group = found._group
+    group._init_mp_dtypes()
+    group.unit.reduced = group.unit.parameters
+    return group._all_gather_comm, group._reduce_scatter_comm

@@ -1,0 +1,118 @@
+"""One engine's calls of core's collectives."""
+
+import weakref
+import zlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed import ReduceOp, Work
+
+from msamp import Recipe
+from msamp.distributed import sharded
+
+GRADIENTS = "deepspeed_gradients"
+WEIGHTS = "deepspeed_weights"
+
+
+_MOST_UNEVEN = 8
+"""Beyond this many times an even share, an owner's link is a reduce-scatter's bottleneck."""
+
+
+class Pending(NamedTuple):
+    """A reduction in flight."""
+
+    work: Work | None = None
+    results: Sequence[Tensor] = ()
+    factor: float = 1.0
+
+    def wait(self) -> None:
+        """Make the results usable on the current stream."""
+        if self.work is not None:
+            self.work.wait()
+        for result in self.results:
+            if self.factor != 1:
+                result.mul_(self.factor)
+            if result.is_cuda:  # With overlap_comm this is not the stream that allocated it.
+                result.record_stream(torch.cuda.current_stream(result.device))
+
+
+def wait_for(*started: Pending) -> None:
+    """Reductions that are all started before the first is waited for overlap."""
+    for pending in started:
+        pending.wait()
+
+
+class GradientReducer:
+    """Starts sums of gradients by a recipe, in the current stream's order.
+
+    Stochastic rounding is seeded from the step and the call's place in it. DeepSpeed's checkpoints
+    hold no generator state, so a seed from torch's generator would not resume to the bit.
+    """
+
+    def __init__(self, engine: Any, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self._engine = weakref.ref(engine)
+        self._step = self._calls = 0
+
+    def restart(self) -> None:
+        """Begin the step's seeds anew, as after loading a checkpoint."""
+        self._calls = 0
+
+    def seed(self, *, same_on_all_stages: bool = False) -> int:
+        step = getattr(self._engine(), "global_steps", 0)
+        if step != self._step:
+            self._step, self._calls = step, 0
+        self._calls += 1
+        return zlib.crc32(f"{step} {0 if same_on_all_stages else self._calls}".encode())
+
+    def all_reduce(
+        self, tensors: Sequence[Tensor], group: Any, divisor: float, seed: int | None = None
+    ) -> Pending:
+        """Replace each tensor with its sum over the group, divided by `divisor`."""
+        if not tensors:
+            return Pending()
+        op, factor = _averaging(group, divisor)
+        work = sharded.all_reduce(tensors, op, group, **self._settings(seed))
+        return Pending(work, tensors, factor)
+
+    def reduce_to_owners(
+        self, owned: Sequence[Sequence[Tensor]], group: Any, divisor: float
+    ) -> Pending:
+        """Like `all_reduce`, but only rank r is sure to get `owned[r]`.
+
+        A bucket of stage 1 or 2 often has one owner. Among many ranks, all of them sending to it
+        takes far longer than an all-reduce.
+        """
+        sizes = [sum(tensor.numel() for tensor in own) for own in owned if own]
+        if not sizes or max(sizes) * group.size() > _MOST_UNEVEN * sum(sizes):
+            return self.all_reduce([tensor for own in owned for tensor in own], group, divisor)
+        (op, factor), own = _averaging(group, divisor), owned[group.rank()]
+        return Pending(
+            sharded.reduce_scatter(own, owned, op, group, **self._settings()), own, factor
+        )
+
+    def reduce_to_shards(
+        self,
+        outputs: Sequence[Tensor],
+        wholes: Sequence[Tensor],
+        shards: Sequence[sharded.Shards],
+        group: Any,
+        divisor: float,
+    ) -> Pending:
+        """Like `all_reduce`, but each rank gets only its shard of each tensor, in `outputs`."""
+        if not wholes:
+            return Pending()
+        op, factor = _averaging(group, divisor)
+        work = sharded.reduce_scatter_flat(outputs, wholes, shards, op, group, **self._settings())
+        return Pending(work, outputs, factor)
+
+    def _settings(self, seed: int | None = None) -> dict[str, Any]:
+        seed = self.seed() if seed is None else seed
+        return {"async_op": True, "recipe": self.recipe, "kind": GRADIENTS, "seed": seed}
+
+
+def _averaging(group: Any, divisor: float) -> tuple[Any, float]:
+    """Divide inside the float32 sum, where float16 gradients cannot overflow."""
+    return (ReduceOp.SUM, 1.0) if divisor == 1 else (ReduceOp.AVG, group.size() / divisor)

@@ -1,0 +1,227 @@
+"""Where compression would lose, or is switched off, floats go through stock collectives."""
+
+import contextlib
+import ctypes
+import os
+import warnings
+from unittest import mock
+
+import fsdp_runs as runs
+import pytest
+import torch
+import torch.distributed as dist
+from checks import TWO_ROUNDINGS, assert_same_bits, error, normal, of_each_rank
+from schedules import schedule
+from workloads import all_six, ddp_gradients
+
+import msamp
+import msamp.distributed as md
+from msamp import DistOp, Dtypes, TensorDist
+from msamp._engine import entry, nvlink
+from msamp._engine.topology import Topology
+from msamp._engine.transports import Collectives
+from msamp.distributed import mappings, sharded
+
+NVLINK, OFF = "one NVLink domain", "MSAMP_COMPRESS=0"
+each_reason = pytest.mark.parametrize("reason", [NVLINK, OFF])
+
+
+@contextlib.contextmanager
+def uncompressed(reason):
+    """Yield the kinds of transfer that an NVLink domain has been asked for."""
+    kinds, rank = set(), dist.get_rank()
+
+    class Watched(Collectives):
+        def post(self, transfer, *buffers):
+            kinds.add(transfer.kind)
+            return super().post(transfer, *buffers)
+
+    if reason == OFF:
+        with mock.patch.dict(os.environ, MSAMP_COMPRESS="0"):
+            yield kinds
+        return
+    topology = Topology.of([0] * dist.get_world_size(), rank, nvlinked=True)
+    with schedule("collectives", topology=topology, transport=Watched(dist.group.WORLD, runs.CPU)):
+        yield kinds
+
+
+def _six(reason, dtype):
+    rank, size = dist.get_rank(), dist.get_world_size()
+    inputs = [x.mul(8).round() for x in of_each_rank(size * 2305, dtype=dtype)]  # Sums are exact.
+    with uncompressed(reason):
+        out = all_six(inputs[rank], async_op=True)
+    expected = {
+        "all_reduce": sum(inputs),
+        "reduce": sum(inputs) if rank == size - 1 else inputs[rank],
+        "broadcast": inputs[-1],
+        "all_to_all": torch.cat([x.chunk(size)[rank] for x in inputs]),
+        "gather": torch.cat(inputs),
+        "scatter": sum(inputs).chunk(size)[rank],
+    }
+    assert all(torch.equal(out[name], right) for name, right in expected.items())
+    assert [list(kind["exact"]) for kind in msamp.stats().values()] == [[reason]] * 6
+
+
+@each_reason
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_collectives_are_exact_and_stats_say_why(ranks, reason, dtype):
+    ranks(3).run(_six, reason, dtype)
+
+
+def _lists(reason):
+    rank, sizes = dist.get_rank(), [[3001, 5], [], [2500]]
+    totals = {n: sum(of_each_rank(n)) for own in sizes for n in own}
+    with uncompressed(reason) as kinds:
+        sharded.all_reduce(tensors := [normal(n, seed=rank) for n in totals], dist.ReduceOp.AVG)
+        owned = [[normal(n, seed=rank) for n in own] for own in sizes]
+        sharded.reduce_scatter(owned[rank], owned)
+        replicas = [[torch.ones(n) for n in own] for own in sizes]
+        sharded.all_gather(replicas, owned[rank], differences=True)
+        gradients = ddp_gradients()
+    assert kinds <= {"all_reduce", "reduce_scatter", "all_gather"}  # No sends.
+    torch.testing.assert_close([3 * tensor for tensor in tensors], list(totals.values()))
+    torch.testing.assert_close([t for own in replicas for t in own], list(totals.values()))
+    last_inputs = [normal(4001, seed=20 + each) for each in range(3)]
+    torch.testing.assert_close(gradients[-1], sum(last_inputs) / 3)
+
+
+@each_reason
+def test_lists_and_ddp_are_exact(ranks, reason):
+    ranks(3).run(_lists, reason)
+
+
+def _stored():
+    x = normal(5001, seed=dist.get_rank())
+    scaled = [msamp.cast(x, Dtypes.kfloat8_e4m3), msamp.quantize(x)]
+    TensorDist.all_reduce_avg(scaled)
+    DistOp.all_reduce(codes := msamp.cast(x, Dtypes.kfloat8_e4m3).value, Dtypes.kfloat8_e4m3)
+    return [codes, *(t for each in scaled for t in (each.value, each.meta.scale_inv))]
+
+
+def _stored_either_way(reason):
+    expected = _stored()
+    with uncompressed(reason):
+        for got, right in zip(_stored(), expected, strict=True):
+            assert_same_bits(got, right)
+
+
+@each_reason
+def test_tensors_that_hold_codes_keep_their_meaning(ranks, reason):
+    ranks(2).run(_stored_either_way, reason)
+
+
+def _fsdp(reason, generation, replace):
+    stock, _ = runs.update(runs.shard(runs.gpt(), generation, None))
+    with uncompressed(reason):
+        got, traffic = runs.update(runs.shard(runs.gpt(), generation, replace=replace))
+    if reason == NVLINK and generation == 2 and replace:  # The layers hold their weights as FP8.
+        assert 0.005 < runs.worst_error(got, stock) < runs.UPDATE_BOUND
+        assert runs.share_sent(traffic, "fsdp_weights") < 0.5
+    else:
+        assert runs.worst_error(got, stock) < 1e-5
+    assert traffic["fsdp_gradients"]["exact"][reason] > 0
+
+
+@each_reason
+@pytest.mark.parametrize(("generation", "replace"), [(1, True), (2, False), (2, True)])
+def test_fsdp_is_exact_but_for_coded_weights_over_nvlink(ranks, reason, generation, replace):
+    ranks(2).run(_fsdp, reason, generation, replace)
+
+
+def _activations():
+    x = normal(4096, seed=dist.get_rank())
+    entry._warn_of_exact_activations.cache_clear()
+    with uncompressed(NVLINK), warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        md.all_reduce(x.clone())
+        assert not said
+        for _ in range(2):
+            total = mappings.reduce_from_model_parallel_region(
+                x, dist.group.WORLD, recipe=msamp.Recipe()
+            )
+            dist.all_reduce(x.clone(), group=md.FP8Group(None))
+    assert ["MSAMP_COMPRESS=1" in str(each.message) for each in said] == [True]
+    assert torch.equal(total, sum(of_each_rank(4096)))
+    with uncompressed(NVLINK), mock.patch.dict(os.environ, MSAMP_COMPRESS="1"):
+        md.all_reduce(x)
+    assert 0.01 < error(x, total) < TWO_ROUNDINGS
+
+
+def test_exact_activations_warn_once_and_compression_can_be_forced(ranks):
+    ranks(2).run(_activations)
+
+
+def _settings(name):
+    x = torch.ones(4096)
+    for variable, value in (("MSAMP_COMPRESS", "maybe"), ("MSAMP_SCRATCH_MIB", "1G")):
+        with (
+            mock.patch.dict(os.environ, {variable: value}),
+            pytest.raises(ValueError, match=f"{variable} must be .* but is '{value}'"),
+            schedule("collectives"),
+        ):
+            md.all_reduce(x)
+    with (
+        mock.patch.dict(os.environ, MSAMP_COMPRESS=str(dist.get_rank() % 2)),
+        schedule(name),
+        pytest.raises(ValueError, match=r"the same on all ranks.* ranks \[1\]"),
+    ):
+        md.all_reduce(x)
+    assert (x == 1).all()
+
+
+@pytest.mark.parametrize("name", ["sends", "collectives"])
+def test_bad_or_unequal_settings_raise_on_every_rank(ranks, name):
+    ranks(3, fresh=True).run(_settings, name)
+    ranks(3, fresh=True)
+
+
+class Nvml:
+    """Answers as NVIDIA's library would for one host. A function returns 0 on success."""
+
+    def __init__(self, links=(), switch=False, clique=None):
+        self._links, self._switch, self._clique = list(map(set, links)), switch, clique
+        self.nvmlInit_v2 = self.nvmlShutdown = lambda: 0
+
+    def _answer(self, pointer, value):
+        pointer._obj.value = value
+        return 0
+
+    def nvmlDeviceGetCount_v2(self, count):
+        return self._answer(count, 4)
+
+    def nvmlDeviceGetHandleByIndex_v2(self, index, gpu):
+        return self._answer(gpu, index + 1)
+
+    def nvmlDeviceGetHandleByUUID(self, uuid, gpu):
+        return self._answer(gpu, int(uuid) + 1)
+
+    def nvmlDeviceGetUUID(self, gpu, text, length):
+        ctypes.memmove(text, b"%d" % (gpu.value - 1), 1)
+
+    def nvmlDeviceGetP2PStatus(self, a, b, kind, status):
+        return self._answer(status, 0 if {a.value - 1, b.value - 1} in self._links else 5)
+
+    def nvmlDeviceGetNvLinkRemoteDeviceType(self, gpu, link, kind):
+        return self._answer(kind, 2) if self._switch else 3
+
+    def nvmlDeviceGetGpuFabricInfo(self, gpu, fabric):
+        fabric._obj.state = 3
+        if self._clique:
+            fabric._obj.cluster[0], fabric._obj.clique = 7, self._clique(gpu.value - 1)
+        return 0
+
+
+@pytest.mark.parametrize(
+    ("nvml", "domains"),
+    [
+        (Nvml(), "----"),
+        (Nvml(links=[(0, 1), (2, 3)]), "aacc"),
+        (Nvml(links=[(0, 1), (1, 2)]), "aaa-"),
+        (Nvml(switch=True), "aaaa"),
+        (Nvml(switch=True, clique=lambda gpu: gpu // 3), "aaad"),
+    ],
+    ids=["PCIe", "bridges", "a chain", "NVSwitch", "a fabric"],
+)
+def test_gpus_share_a_domain_if_nvlink_joins_them(nvml, domains):
+    names = [nvlink.domain_of(nvml, str(gpu)) for gpu in range(4)]
+    assert "".join("abcd"[names.index(name)] if name else "-" for name in names) == domains
