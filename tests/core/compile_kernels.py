@@ -23,7 +23,6 @@ from msamp._kernels.segments import AMAX, BYTES, CODED, NONE, Operand, Stage
 
 CPU = torch.device("cpu")
 NUMEL = 4096
-NARROW_OFFSET = r"tt\.addptr \S+ (?!%c\d+_i32).*i32>? loc"  # A constant cannot overflow.
 
 
 def compile_launch(kernel, arguments, capability):
@@ -46,7 +45,9 @@ def describe(compiled):
         cubin.flush()
         tool = triton.knobs.nvidia.cuobjdump.path
         usage = subprocess.check_output([tool, "-res-usage", cubin.name], text=True)
-    ptx = compiled.asm["ptx"]
+    ptx, ttir = compiled.asm["ptx"], compiled.asm["ttir"]
+    narrow = set(re.findall(r"tt\.addptr \S+ (\S+) .*i32>? loc", ttir))
+    narrow -= set(re.findall(r"(\S+) = arith\.constant", ttir))  # Those cannot overflow.
     return {
         "spilled_bytes": sum(map(int, re.findall(r"(?:STACK|LOCAL):(\d+)", usage))),
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
@@ -54,7 +55,7 @@ def describe(compiled):
         "inexact": sorted(
             set(re.findall(r"\b(?:fma\.\w+\.f32|div\.full\S*|\w+\.approx\S*|\S+\.ftz\S*)", ptx))
         ),
-        "narrow_offsets": len(re.findall(NARROW_OFFSET, compiled.asm["ttir"])),
+        "narrow_offsets": len(narrow),
     }
 
 

@@ -3,9 +3,12 @@
 import argparse
 import codecs
 import json
+import os
 import re
+from unittest import mock
 
 import pytest
+import torch
 from commands import python
 
 from msamp._bench import gpt, races
@@ -78,7 +81,8 @@ def test_sizes_are_read_as_people_type_them():
 def test_bench_times_everything_in_the_launchers_group():
     report = json.loads(command("bench", "--json", "--sizes", "4099", "--repeats", "1", ranks=2))
     results = {result["name"]: result for result in report["results"]}
-    assert list(results) == ["encode", "decode", "adam", *races.COLLECTIVES, "tensor_dist", "ddp"]
+    others = ["tensor_dist", "ddp", "ddp, 4 MiB buckets"]
+    assert list(results) == ["encode", "decode", "adam", *races.COLLECTIVES, *others]
     assert all(results[name]["speedup"].keys() == {"fp32", "bf16"} for name in races.COLLECTIVES)
     assert 0.02 < results["all_reduce"]["error"] < 0.04
     assert round(results["ddp"]["numel"] / 1e6) == 13
@@ -109,8 +113,19 @@ def test_doctor_finds_ms_amps_own_package(tmp_path, monkeypatch, capsys):
 def test_doctor_gives_a_verdict_on_each_collective_under_a_launcher():
     out = command("doctor", "--sizes", "2Ki", "--repeats", "1", ranks=2)
     assert re.search(r"link inside a node +[\d.]+ Gbit/s", out)
+    assert "MSAMP_COMPRESS" not in out
     for name in races.COLLECTIVES:
         assert re.search(rf"^{name} +FP8 (wins from|will not win)", out, re.MULTILINE)
+
+
+def _doctor_switched_off():
+    with mock.patch.dict(os.environ, MSAMP_COMPRESS="0"):
+        return doctor._measure(torch.device("cpu"), [2048], 1)
+
+
+def test_doctor_says_if_it_has_measured_no_compression(ranks, capsys):
+    doctor._print({"facts": {}, "problems": []} | ranks(2).run(_doctor_switched_off)[0])
+    assert "off (MSAMP_COMPRESS=0)" in capsys.readouterr().out
 
 
 def test_fp8_wins_from_the_size_after_its_last_loss():

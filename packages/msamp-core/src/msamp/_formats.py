@@ -3,10 +3,9 @@
 import enum
 import math
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeAlias
 
 import torch
-from numpy.typing import NDArray
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 """What the kernels encode from and decode to."""
@@ -107,14 +106,13 @@ def check_recipe(recipe: object) -> None:
 ALIGNMENT = 16
 """Codes and scales start on a multiple of this many bytes, which GPUs need for wide loads."""
 
-Size = TypeVar("Size", int, NDArray[Any])
+Size: TypeAlias = Any
 """A number, or an array of them."""
 
 
 def round_up(size: Size, multiple: Any = ALIGNMENT) -> Size:
     """Return the first multiple of `multiple` that is not below `size`."""
-    rounded: Size = (size + (multiple - 1)) // multiple * multiple
-    return rounded
+    return (size + (multiple - 1)) // multiple * multiple
 
 
 @dataclass(frozen=True)
@@ -137,7 +135,7 @@ class Codec:
 
         The scratch must hold a block for each rank, so very long blocks are shortened.
         """
-        longest = max((2 << 20) // ranks // 128 * 128, 2048)
+        longest = max((1 << 20) // ranks // 128 * 128, 2048)
         return cls(FORMATS[recipe.format], recipe.block_size and min(recipe.block_size, longest))
 
     @property

@@ -89,13 +89,12 @@ def training_calls() -> dict[str, Callable[[], object]]:
     Their tensors are never touched, so they take no memory.
     """
     ranks, group = dist.get_world_size(), dist.group.WORLD
-    layer = nn.ModuleList(
-        nn.Linear(*shape, bias=False, device="meta") for shape in LLAMA_8B_LINEARS
-    )
-    layer.extend(nn.RMSNorm(4096, device="meta") for _ in range(2))
-    layer = nn.Sequential(*layer.to(torch.bfloat16))
+    with torch.device("meta"):
+        linears = [nn.Linear(*shape, bias=False) for shape in LLAMA_8B_LINEARS]
+        layer: Any = nn.Sequential(*linears, nn.RMSNorm(4096), nn.RMSNorm(4096)).bfloat16()
     numel = sum(parameter.numel() for parameter in layer.parameters())
-    enable_fp8(fully_shard(layer, mesh=dist.init_device_mesh("cpu", (ranks,))))
+    fully_shard(layer, mesh=dist.init_device_mesh("cpu", (ranks,)))
+    enable_fp8(layer)
     gather, reduce_scatter = _internals.collectives_of(layer)
     whole = torch.empty(numel, dtype=torch.bfloat16)
     shard, state, flat = (

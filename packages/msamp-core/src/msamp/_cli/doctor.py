@@ -74,7 +74,8 @@ def _problems_of_all_ranks(own: list[str]) -> list[str]:
 def _measure(device: torch.device, numels: Sequence[int], repeats: int) -> dict[str, Any]:
     nodes = _gathered(node_name())
     assert dist.group.WORLD is not None
-    two_level = channel_for(dist.group.WORLD, device).topology().two_level
+    channel = channel_for(dist.group.WORLD, device)
+    two_level = channel.topology().two_level
     peers = {
         ("inside a node" if node == nodes[0] else "between nodes"): rank
         for rank, node in enumerate(nodes)
@@ -99,6 +100,7 @@ def _measure(device: torch.device, numels: Sequence[int], repeats: int) -> dict[
     return {
         "ranks_in_each_node": [nodes.count(node) for node in dict.fromkeys(nodes)],
         "exchange": "two-level" if two_level else "flat",
+        "uncompressed_because": channel.why_uncompressed(),
         "speeds": speeds,
         "largest_size": numels[-1],
         "collectives": verdicts,
@@ -138,6 +140,8 @@ def _print(report: dict[str, Any]) -> None:
         facts.add_row(
             "ranks in each node", f"{report['ranks_in_each_node']}: a {report['exchange']} exchange"
         )
+        if because := report["uncompressed_because"]:
+            facts.add_row("compression", f"off ({because}). MSAMP_COMPRESS=1 measures it anyway")
         for name, speed in report["speeds"].items():
             facts.add_row(name, _speed_text(speed))
     console.print(facts)

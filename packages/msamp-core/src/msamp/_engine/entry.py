@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -105,7 +105,7 @@ def _submit(
     if settings.checks_calls():
         agreement.check(call.name, group, request, context)
     because = channel.why_uncompressed()
-    key = request, context, because, kernels
+    key: Any = request, context, because, kernels
     if not request.recurs or (plan := channel.plans.get(key)) is None:
         plan = Plan(request, context, because)
         if request.recurs:

@@ -77,7 +77,7 @@ class Pieces(NamedTuple):
     def nbytes(self, codec: Codec) -> Column:
         """Return the size of each on the wire."""
         plain = round_up(self.numel * ITEMSIZE[self.wire])
-        return np.where(self.wire == CODED, codec.nbytes(self.numel), plain)
+        return np.asarray(np.where(self.wire == CODED, codec.nbytes(self.numel), plain))
 
     @property
     def nbytes_if_exact(self) -> Column:
@@ -87,8 +87,9 @@ class Pieces(NamedTuple):
     @property
     def are_rounded(self) -> Column:
         """Where the collective itself chooses to round: the tensors at both ends hold values."""
-        rounded: Column = self.wire == CODED
-        return rounded & (self.source_type != CODED) & (self.target_type != CODED)
+        stored = (self.source_type == CODED) | (self.target_type == CODED)
+        rounded: Column = (self.wire == CODED) & ~stored
+        return rounded
 
 
 class Region(NamedTuple):

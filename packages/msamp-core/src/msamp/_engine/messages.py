@@ -30,7 +30,7 @@ class Placement(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return int(self.rail_bytes.max()) * self.sizes.shape[1]
+        return int(self.rail_bytes.max() * self.sizes.shape[1])
 
 
 class Messages:

@@ -1,5 +1,6 @@
 """Plans: all that can be known about a call before its addresses are, worked out once."""
 
+import functools
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
@@ -75,20 +76,17 @@ class Plan:
         self.bytes_if_exact = sum(draft.bytes_if_exact for draft in drafts)
         self.nbytes += sum(draft.table_bytes for draft in drafts)
         self.find_amaxes: Kernel | None = None
-        if codec.block_size is None and len(
-            (own := preludes.encoded_here(self.layout.pieces)).numel
-        ):
+        if codec.block_size is None and (own := preludes.encoded_here(self.layout.pieces)):
             self.find_amaxes = preludes.amax_kernel(own, codec, site, self.request.differences)
-        self._site, self._sampler = site, None
+        self._site = site
         self.chunks = [Chunk(steps, d.early_transfers) for d in drafts for steps in d.steps]
 
-    @property
+    @functools.cached_property
     def sampler(self) -> preludes.Sampler | None:
         """None if this rank encodes nothing."""
-        if self._sampler is None and len((own := preludes.encoded_here(self.layout.pieces)).numel):
-            codec, differences = self.layout.codec, self.request.differences
-            self._sampler = preludes.Sampler(own, codec, self._site, differences)
-        return self._sampler
+        if (own := preludes.encoded_here(self.layout.pieces)) is None:
+            return None
+        return preludes.Sampler(own, self.layout.codec, self._site, self.request.differences)
 
     def _is_one_stock_call(self) -> bool:
         pieces, request = self.layout.pieces, self.request

@@ -10,15 +10,16 @@ from msamp._engine.draft import Site
 from msamp._engine.layout import FLOAT32, Pieces
 from msamp._engine.messages import split
 from msamp._formats import Codec, round_up
-from msamp._kernels.segments import AMAX, CODED, SCRATCH, Kernel, Operand, Stage
+from msamp._kernels.segments import AMAX, CODED, SCRATCH, Column, Kernel, Operand, Stage
 from msamp._stats import Sample
 
-_WINDOW_BYTES, _WINDOWS = 4096, 128
+_WINDOW_BYTES, _WINDOWS = 1024, 128
 
 
-def encoded_here(pieces: Pieces) -> Pieces:
-    """Return the pieces whose values this rank encodes."""
-    return pieces.take((pieces.wire == CODED) & (pieces.source_type >= 0))
+def encoded_here(pieces: Pieces) -> Pieces | None:
+    """Return the pieces whose values this rank encodes, if there are any."""
+    encoded = (pieces.wire == CODED) & (pieces.source_type >= 0)
+    return pieces.take(encoded) if encoded.any() else None
 
 
 def amax_kernel(pieces: Pieces, codec: Codec, site: Site, differences: bool) -> Kernel:
@@ -36,7 +37,7 @@ class Sampler:
     def __init__(self, pieces: Pieces, codec: Codec, site: Site, differences: bool) -> None:
         nbytes = pieces.nbytes(codec)
         period = int(nbytes.sum()) // _WINDOWS
-        edges = np.zeros(1, np.int64)
+        edges: Column = np.zeros(1, np.int64)
         if period > _WINDOW_BYTES:
             edges = (period * np.arange(_WINDOWS)[:, None] + [0, _WINDOW_BYTES]).ravel()
         segments, interval = split(pieces, np.cumsum(nbytes) - nbytes, edges, codec)

@@ -1,6 +1,7 @@
 """Phase 1 of a reduction: each owner gets its message from every node, and reduces those rows."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -29,9 +30,10 @@ class Summing:
 
     def __init__(self, pieces: Pieces, codec: Codec, site: Site, how: Reduction) -> None:
         topology = site.topology
-        one_scale = codec.block_size is None and (pieces.wire == CODED).any()
-        if one_scale or (how.reducer and not isinstance(how.reducer, ByTorch)):
-            # Stored codes are rounded once, and one scale would need the whole of a node's sum.
+        longest = max(2048, (256 << 10) // topology.size)
+        too_long = (codec.block_size or math.inf) > longest and (pieces.wire == CODED).any()
+        if too_long or (how.reducer and not isinstance(how.reducer, ByTorch)):
+            # Stored codes are rounded once. And the scratch must hold a node's sum of whole blocks.
             topology = topology.flattened()
         if topology.two_level or how.op == "PRODUCT":
             # A result that travels on in 16 bits could be rounded, or overflow.

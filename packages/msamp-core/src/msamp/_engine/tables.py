@@ -93,4 +93,4 @@ def _bytes_before(segments: Pieces, types: Column, codec: Codec) -> Column:
 
 
 def _nbytes(numel: Column, types: Column, codec: Codec) -> Column:
-    return np.where(types == CODED, codec.codes_nbytes(numel), numel * ITEMSIZE[types])
+    return np.asarray(np.where(types == CODED, codec.codes_nbytes(numel), numel * ITEMSIZE[types]))

@@ -58,7 +58,7 @@ class Topology:
 
     def place_of(self, rank: int) -> tuple[int, int]:
         """Return a rank's node and rail."""
-        return divmod(int((self.grid == rank).argmax()), self.grid.shape[1])
+        return divmod(int((self.grid == rank).argmax()), int(self.rails))
 
     def flattened(self) -> "Topology":
         return Topology(np.arange(self.size)[:, None], self.rank) if self.two_level else self

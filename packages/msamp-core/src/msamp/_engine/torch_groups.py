@@ -46,7 +46,7 @@ def subgroup(
         kind, options = ProcessGroup.BackendType.NCCL, c10d.ProcessGroupNCCL.Options(True)
     else:
         kind, options = ProcessGroup.BackendType.GLOO, c10d.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-        options._devices, options._threads = parent.options._devices, 2  # type: ignore[attr-defined]
+        options._devices, options._threads = parent.options._devices, 2
     options._timeout = parent.options._timeout
     options.global_ranks_in_group = [known[rank] for rank in ranks]
     options.group_name = c10d.GroupName(name) if hasattr(c10d, "GroupName") else name  # type: ignore[assignment]

@@ -1,7 +1,7 @@
 """Where parameters lie in a flat tensor, and how they are cut at the boundaries of its shards."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,8 +58,6 @@ def cut_at_shards(start: Column, numel: Column, shard_numel: Column) -> tuple[Co
 class Piece(NamedTuple):
     """The values of one parameter that one rank owns."""
 
-    __module__ = "msamp.distributed.sharded"
-
     parameter: int
     """Its index in `spans`."""
     owner: int
@@ -111,10 +109,16 @@ class Shards:
         start, numel = np.array([span[:2] for span in spans], np.int64).reshape(-1, 2).T
         columns = cut_at_shards(start, numel, np.full_like(start, length))
         return [
-            Piece(index, owner, *_slices(first, count, (spans[index].start, 0, owner * length)))
+            Piece(
+                index,
+                owner,
+                in_parameter=_run(first - spans[index].start, count),
+                in_flat=_run(first, count),
+                in_shard=_run(first - owner * length, count),
+            )
             for index, owner, first, count in np.transpose(columns).tolist()
         ]
 
 
-def _slices(first: int, count: int, origins: Sequence[int]) -> list[slice]:
-    return [slice(first - origin, first - origin + count) for origin in origins]
+def _run(start: int, count: int) -> slice:
+    return slice(start, start + count)
