@@ -180,10 +180,13 @@ def _overlapping():
         posted.acquire()
         if dist.get_rank() == 1:
             dist.barrier()
-        with channel.scheduler._driving:  # Both are queued before the worker looks.
-            works = [md.all_reduce(x, async_op=True) for x in tensors]
-        if dist.get_rank() == 0:  # The other rank has not begun, so the first call cannot end.
-            assert all(posted.acquire(timeout=20) for _ in works)
+        works = []
+        for x in tensors:  # On rank 0 the first cannot end, since the other rank has not begun.
+            works.append(md.all_reduce(x, async_op=True))
+            assert posted.acquire(timeout=20)
+            while not (channel.scheduler._driver_waits or works[-1].is_completed()):
+                time.sleep(0.01)
+        if dist.get_rank() == 0:
             assert not works[0].is_completed()
             dist.barrier()
         works[1].wait()

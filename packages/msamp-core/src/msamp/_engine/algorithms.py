@@ -50,7 +50,7 @@ def all_reduce(
 
 def suits_a_swap(pieces: Pieces, codec: Codec, site: Site) -> bool:
     """Return whether a sum is so small, and between so few, that `swap` is the faster way."""
-    most = min(512 << 10, site.tuning.lane_bytes // 4)
+    most = min(2 << 20, site.tuning.lane_bytes // 4)
     return (
         site.topology.size == 2 and not pieces.residual.any() and pieces.nbytes(codec).sum() <= most
     )

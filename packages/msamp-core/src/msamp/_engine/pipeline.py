@@ -69,6 +69,13 @@ class Pipeline:
             lane.start()
             self._run(_Flight(self.waiting.popleft(), lane))
 
+    def wait(self) -> None:
+        """Wait for the oldest transfer. Another thread may start chunks meanwhile."""
+        flight = self.flights[0]
+        for work in flight.works:
+            work.wait()
+        flight.works = ()
+
     def advance(self) -> None:
         """Wait for the oldest transfer, and take its chunk to the next one."""
         self._run(self.flights.popleft())

@@ -19,7 +19,8 @@ class ThreadScheduler:
 
     Only the oldest job ever waits. The next ones start on the lanes that it no longer needs, which
     keeps the link busy from one to the next. They must not wait too: another rank may not make its
-    next call until it has the oldest one's result.
+    next call until it has the oldest one's result. While the driving thread waits, the thread
+    that submits a job starts it.
     """
 
     def __init__(self, transport: Transport, tuning: Tuning) -> None:
@@ -31,6 +32,7 @@ class ThreadScheduler:
         self._started: deque[Pipeline] = deque()
         self._driving = threading.RLock()
         self._driver: int | None = None
+        self._driver_waits, self._starting = False, threading.Lock()
         self._wake: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._worker: threading.Thread | None = None
         self._hiring = threading.Lock()
@@ -48,6 +50,7 @@ class ThreadScheduler:
             finally:
                 self._driving.release()
         else:
+            self._start_beside_the_driver()
             with self._hiring:
                 if self._worker is None:
                     # A daemon, and no executor: that takes no work once the main thread has ended.
@@ -85,8 +88,8 @@ class ThreadScheduler:
                         with torch.inference_mode():  # It may write to any tensor.
                             self._finish_oldest()
                     except BaseException as raised:
-                        error = self._error = raised
-                        self._transport.abort()
+                        error = raised
+                        self._fail(raised)
                 job = self._started.popleft().job if self._started else self._queued.popleft()
                 job.work.finish(error)  # Callbacks run here, and may submit jobs.
         finally:
@@ -96,9 +99,31 @@ class ThreadScheduler:
         self._start_what_can()
         oldest = self._started[0]
         while oldest.flights:
+            self._driver_waits = True
+            try:
+                oldest.wait()
+            finally:
+                with self._starting:
+                    self._driver_waits = False
+            if self._error is not None:
+                raise broken_by(self._error)
             oldest.advance()
             self._start_what_can()
         oldest.job.end()
+
+    def _start_beside_the_driver(self) -> None:
+        with self._starting:
+            if self._driver_waits and self._error is None:
+                try:
+                    with torch.inference_mode():
+                        self._start_what_can()
+                except BaseException as raised:
+                    self._fail(raised)
+
+    def _fail(self, error: BaseException) -> None:
+        if self._error is None:
+            self._error = error
+            self._transport.abort()
 
     def _start_what_can(self) -> None:
         started, queued = self._started, self._queued
