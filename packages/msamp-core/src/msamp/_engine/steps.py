@@ -27,7 +27,8 @@ class Transfer(NamedTuple):
     """One collective among a team. Sizes count bytes for each member, and None means equal ones."""
 
     kind: str
-    """A collective's name, or "exchange": an all-to-all in which only those with data take part."""
+    """A collective's name, or one of two all-to-alls: in "exchange" only those with data take
+    part, and in "others_to_all" a rank's own share is in place already."""
     team: Team
     sent: Region = NOWHERE
     received: Region = NOWHERE

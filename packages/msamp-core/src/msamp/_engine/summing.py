@@ -101,31 +101,36 @@ class Summing:
         wide = segments._replace(wire=np.full_like(segments.wire, FLOAT32))
         staged = messages.place(wide.nbytes(codec), topology)
         staged_at = draft.reserve_start(staged.nbytes)
-        spare_bytes = 0 if self._site.tuning.collectives else staged.nbytes
-        spare = scratch(draft.reserve(spare_bytes), spare_bytes)
-        shrink, divisor = average_factors(self._how.op, topology.rails)
-        values = tables.in_scratch(wide, staged_at + staged.at, codec)
+        parts, rails, at = staged.rail_bytes, topology.rails, staged_at + staged.at
+        own_at = staged_at + parts * topology.rail
+        if self._site.tuning.collectives:
+            kind, rows, rows_at = "reduce_scatter", 1, own_at
+        else:  # Sends deliver a row from each other rank, and the next kernel sums them.
+            kind, rows, rows_at = "others_to_all", rails, parts * 0 + draft.reserve(staged.nbytes)
+        first_row = (at + (rows_at - own_at)[messages.chunk])[relayed]
+        at[relayed] = first_row + (rows > 1) * topology.rail * parts[messages.chunk[relayed]]
+        shrink, divisor = average_factors(self._how.op, rails)
+        values = tables.in_scratch(wide, at, codec)
         table = tables.compute(wide, tables.source_of(wide, codec), values, codec)
         draft.launch(table, messages.chunk, Stage(codec, shrink=shrink))
         draft.add(
             Transfer(
-                "reduce_scatter",
+                kind,
                 topology.node_for_sums,
-                scratch(staged_at, part * topology.rails),
-                scratch(staged_at + part * topology.rail, part),
-                spare=spare,
+                scratch(staged_at, part * rails),
+                scratch(start, part * rows),
                 dtype=DTYPES[FLOAT32],
             )
-            for part in staged.rail_bytes.tolist()
+            for part, start in zip(parts.tolist(), rows_at.tolist(), strict=True)
         )
         sent_at = draft.reserve(placement.rail_bytes)
         chunk, mine = messages.chunk[relayed], segments.take(relayed)
         at = sent_at + placement.at[relayed] - placement.rail_bytes[chunk] * topology.rail
-        sums = tables.in_scratch(wide.take(relayed), values.at[relayed], codec)
+        sums = tables.in_scratch(wide.take(relayed), first_row, codec)
         table = tables.compute(mine, sums, tables.in_scratch(mine, at, codec), codec)
         feedback = topology.rails * float(segments.residual.any())
-        stage = Stage(codec, divisor=divisor, feedback=feedback)
-        draft.launch(table, chunk, stage, noise=f"node {topology.node}")
+        stage = Stage(codec, rows, divisor=divisor, feedback=feedback)
+        draft.launch(table, chunk, stage, parts * (rows > 1), noise=f"node {topology.node}")
         return sent_at
 
     def _reduce_in_node(

@@ -154,29 +154,13 @@ class Sends(Collectives):
     ) -> Sequence[Any]:
         if transfer.stock:
             return super().post(transfer, sent, received, scratch, first)
-        group, sums = self.group, []
-        if transfer.kind == "reduce_scatter":
-            rows = scratch[transfer.spare.start :][: len(sent)]
-            sums, received = [_Sum(rows, received, transfer)], rows
+        group = self.group
         sends, receives = _messages(transfer, sent, received)
         # Whether a chunk's first transfer comes before or after an earlier call's last ones depends
         # on timing. Among themselves, each of the two kinds is in order.
         tag = _TAG if first else _TAG + 2
         works: list[Any] = [group.recv([buffer], peer, tag) for peer, buffer in receives]
-        return works + [group.send([buffer], peer, tag) for peer, buffer in sends] + sums
-
-
-class _Sum:
-    """Ends a reduce-scatter by sends: it adds up the rows that have arrived, in rank order."""
-
-    def __init__(self, rows: Tensor, total: Tensor, transfer: Transfer) -> None:
-        self._rows = rows.view(transfer.dtype).view(len(transfer.team.ranks), -1)
-        self._total = total.view(transfer.dtype)
-
-    def wait(self) -> None:
-        torch.add(self._rows[0], self._rows[1], out=self._total)
-        for row in self._rows[2:]:
-            self._total += row
+        return works + [group.send([buffer], peer, tag) for peer, buffer in sends]
 
 
 Messages = list[tuple[int, Tensor]]
@@ -190,7 +174,8 @@ def _messages(transfer: Transfer, sent: Tensor, received: Tensor) -> tuple[Messa
         outgoing: Sequence[Tensor] = [sent] * len(ranks)
     else:
         outgoing = _split(sent, transfer.send_sizes, len(ranks))
-        incoming[place].copy_(outgoing[place])
+        if transfer.kind != "others_to_all":
+            incoming[place].copy_(outgoing[place])
 
     def to_others(buffers: Sequence[Tensor]) -> Messages:
         return [
