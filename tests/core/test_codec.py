@@ -9,7 +9,7 @@ import torch
 from checks import ONE_ROUNDING, assert_same_bits, error, normal
 from kernel_cases import encoded, recoded, run_every_kernel, stacked
 
-from msamp._formats import FLOAT_DTYPES, FORMATS, block_count
+from msamp._formats import FLOAT_DTYPES, FORMATS, Codec, block_count
 from msamp._kernels import codec
 from msamp._kernels.coded import Coded
 
@@ -220,3 +220,16 @@ def test_an_unknown_back_end_is_named(monkeypatch):
     monkeypatch.setenv("MSAMP_KERNELS", "cuda")
     with pytest.raises(ValueError, match=r"MSAMP_KERNELS.*'cuda'"):
         encoded(normal(8))
+
+
+@pytest.mark.parametrize(
+    ("code_bits", "scale_bytes", "block"), [(8, 4, 128), (4, 2, 32), (4, 2, 3)]
+)
+def test_payloads_keep_codes_and_scales_aligned_in_any_format(code_bits, scale_bytes, block):
+    layout = Codec(FORMATS["e4m3"], block, code_bits, scale_bytes)
+    assert layout.granule % block == layout.granule * code_bits % 8 == 0
+    for numel in (1, 31, 33, 4097):
+        codes, scales = -(-numel * code_bits // 8), -(-numel // block) * scale_bytes
+        assert layout.scales_at(numel) % 16 == layout.nbytes(numel) % 16 == 0
+        assert 0 <= layout.scales_at(numel) - codes < 16
+        assert 0 <= layout.nbytes(numel) - layout.scales_at(numel) - scales < 16

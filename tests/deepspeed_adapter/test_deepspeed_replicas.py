@@ -1,6 +1,7 @@
 """Copies of a weight that stock DeepSpeed keeps equal stay equal."""
 
 import types
+from unittest import mock
 
 import deepspeed_runs as runs
 import pytest
@@ -12,6 +13,7 @@ from torch import nn
 
 import msamp
 from msamp.distributed import mappings
+from msamp_deepspeed import _reducer
 
 
 class _TensorParallel(nn.Module):
@@ -81,3 +83,19 @@ def _max_norm():
 
 def test_an_embedding_that_rescales_its_own_rows_is_gathered_exactly(ranks):
     assert sum(ranks(2).run(_max_norm)) == 3 * 101 * runs.WIDTH
+
+
+def _one_owner():
+    owned = [[] for _ in range(dist.get_world_size())]
+    owned[1] = [gradient := torch.full((4096,), 1.0 + dist.get_rank())]
+    reducer, results = _reducer.GradientReducer(nn.Module(), msamp.Recipe()), []
+    for most_uneven in (8, 2):  # Three ranks stand for more than eight.
+        with mock.patch.object(_reducer, "_MOST_UNEVEN", most_uneven):
+            reducer.reduce_to_owners(owned, dist.group.WORLD, 3).wait()
+        results.append(round(gradient.mean().item(), 4))
+        gradient.fill_(1.0 + dist.get_rank())
+    return results
+
+
+def test_a_bucket_with_one_owner_among_many_ranks_is_all_reduced(ranks):
+    assert ranks(3).run(_one_owner) == [[1, 2], [2, 2], [3, 2]]

@@ -82,7 +82,7 @@ class Gathering:
                         scratch(0, part * topology.rails),
                     )
                     if in_node
-                    else IDLE
+                    else IDLE._replace(team=topology.node_for_gathers)
                     for part in self.placement.rail_bytes.tolist()
                 ),
                 if_exact=relayed.sum() * (topology.rails - 1) * in_node,

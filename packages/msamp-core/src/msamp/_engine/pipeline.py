@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from msamp._engine.job import Job
-from msamp._engine.steps import IDLE, Chunk, Launch, Step, Transfer
+from msamp._engine.steps import Chunk, Launch, Step, Transfer
 from msamp._engine.transports import Transport
 from msamp._kernels.seeds import derive
 
@@ -70,14 +70,14 @@ class Pipeline:
             self._run(_Flight(self.waiting.popleft(), lane))
 
     def wait(self) -> None:
-        """Wait for the oldest transfer. Another thread may start chunks meanwhile."""
+        """Wait for the next transfer that is due. Another thread may start chunks meanwhile."""
         flight = self.flights[0]
         for work in flight.works:
             work.wait()
         flight.works = ()
 
     def advance(self) -> None:
-        """Wait for the oldest transfer, and take its chunk to the next one."""
+        """Wait for that transfer, and take its chunk to the following one."""
         self._run(self.flights.popleft())
 
     @property
@@ -96,11 +96,12 @@ class Pipeline:
                 step.kernel(job.bound, scratch, derive(job.seed, step.noise))
             elif type(step) is Transfer:
                 flight.works = ()
-                if step is not IDLE:
+                if step.kind != "idle":
                     sent, received = job.view(step.sent, scratch), job.view(step.received, scratch)
                     flight.works = self._transport.post(step, sent, received, scratch, flight.first)
                 flight.first, flight.early = False, flight.early - 1
-                self.flights.append(flight)
+                # Taken in turn, all lanes would be inside the node at once, and the link idle.
+                self.flights.insert(1 if step.team.in_node else len(self.flights), flight)
                 return
             else:
                 step(scratch)  # type: ignore[operator]

@@ -18,6 +18,7 @@ class Team(NamedTuple):
     ranks: Sequence[int]
     place: int
     """This rank's index in `ranks`."""
+    in_node: bool = False
 
 
 NOWHERE = Region(SCRATCH, 0, 0)

@@ -43,7 +43,7 @@ class Topology:
         self.everyone = Team("everyone", range(self.size), rank)
         self.own_rail = Team("rail", self.grid[:, self.rail].tolist(), self.node)
         # Two teams of the same ranks, or one chunk's sum would queue behind the last one's gather.
-        self.node_for_sums = Team("node_sums", self.grid[self.node].tolist(), self.rail)
+        self.node_for_sums = Team("node_sums", self.grid[self.node].tolist(), self.rail, True)
         self.node_for_gathers = self.node_for_sums._replace(name="node_gathers")
 
     @classmethod
