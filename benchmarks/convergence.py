@@ -152,6 +152,7 @@ def main() -> None:
     parser.add_argument("--model", choices=TASKS, default="gpt")
     parser.add_argument("--steps", type=int, help="default: 600, or 40 for distilgpt2")
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--first-seed", type=int, default=100, help="0 to 2 are for designing")
     parser.add_argument("--only", nargs="+", choices=METHODS, default=[*METHODS], metavar="RUN")
     parser.add_argument("--plot", metavar="FILE")
     args = parser.parse_args()
@@ -168,7 +169,7 @@ def main() -> None:
             print(f"before training: {start:.4f}", flush=True)
         for method in dict.fromkeys(["exact", *args.only]):
             curves[method] = []
-            for seed in range(args.seeds):
+            for seed in range(args.first_seed, args.first_seed + args.seeds):
                 curves[method].append(curve := train(task, method, seed, steps))
                 gc.collect()
                 if launch.is_first_rank():

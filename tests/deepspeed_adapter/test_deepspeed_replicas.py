@@ -87,8 +87,8 @@ def test_an_embedding_that_rescales_its_own_rows_is_gathered_exactly(ranks):
 
 def _one_owner():
     owned = [[] for _ in range(dist.get_world_size())]
-    owned[1] = [gradient := torch.full((4096,), 1.0 + dist.get_rank())]
-    reducer, results = _reducer.GradientReducer(nn.Module(), msamp.Recipe()), []
+    owned[1] = [(gradient := torch.full((4096,), 1.0 + dist.get_rank()), None)]
+    reducer, results = _reducer.GradientReducer(nn.Module(), msamp.Recipe(), {}), []
     for most_uneven in (8, 2):  # Three ranks stand for more than eight.
         with mock.patch.object(_reducer, "_MOST_UNEVEN", most_uneven):
             reducer.reduce_to_owners(owned, dist.group.WORLD, 3).wait()

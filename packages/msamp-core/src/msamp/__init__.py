@@ -6,6 +6,7 @@ from types import ModuleType as _ModuleType
 from msamp import ddp, distributed, nn, optim
 from msamp._compat.dist_op import DistOp
 from msamp._compat.tensor_dist import TensorDist
+from msamp._decisions import decisions
 from msamp._formats import Dtypes, Recipe
 from msamp._initialize import initialize
 from msamp._stats import reset_stats, sample_stats, stats
@@ -25,6 +26,7 @@ __all__ = [
     "TensorDist",
     "cast",
     "ddp",
+    "decisions",
     "distributed",
     "initialize",
     "nn",

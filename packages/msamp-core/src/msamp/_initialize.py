@@ -1,19 +1,23 @@
 """`msamp.initialize`: one call for a model, its optimizer and its DDP wrapper."""
 
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from msamp import _narrowed
 from msamp._formats import Dtypes
 from msamp.ddp import _wrappers
+from msamp.distributed import policy
 from msamp.nn import LinearReplacer
 from msamp.nn._linear import Gemm
 from msamp.nn._replace import is_linear
 from msamp.optim import _convert, _shards
 
 _Model = TypeVar("_Model", bound=nn.Module)
-_Optimizer = TypeVar("_Optimizer", bound=Optimizer | None)
+_Optimizer = TypeVar("_Optimizer", bound=Optimizer | Sequence[Optimizer] | None)
 
 
 def initialize(
@@ -23,38 +27,60 @@ def initialize(
     use_te: bool = False,
     *,
     gemm: Gemm = "auto",
+    keep_dtype: bool = False,
+    exclude_traffic: policy.Patterns = None,
 ) -> tuple[_Model, _Optimizer]:
     """Switch FP8 on for one model and its optimizer. Both are changed in place, and returned.
 
     The model may be wrapped in DistributedDataParallel before or after this call.
 
     Args:
+        optimizer: One, or a list. They may be wrapped by Accelerate or Lightning.
         opt_level: "O1": FP8 linear layers, and FP8 gradient exchange under DDP. "O2": also low-bit
             Adam, and the linear layers' weights stored in bfloat16.
         use_te: Leave Transformer Engine's modules, with their contents, to do their own matmuls.
         gemm: As for `msamp.nn.FP8Linear`.
+        keep_dtype: At O2, leave the weights in their dtype.
+        exclude_traffic: Names or patterns of parameters or modules whose gradients stay exact.
     """
     level = _checked_level(opt_level)
-    _check_operands(model, optimizer, level)
-    convert = _convert.prepare(optimizer) if level == "O2" and optimizer is not None else None
+    optimizers = _checked_operands(model, optimizer)
+    narrows = level == "O2" and not keep_dtype
+    if narrows and any(map(_shards.is_sharded, model.parameters())):
+        raise ValueError(
+            "O2 cannot change the dtype of a model that is sharded: pass keep_dtype=True"
+        )
+    adams = list(filter(_convert.is_adam, optimizers)) if level == "O2" else []
+    if level == "O2" and optimizers and not adams:
+        raise TypeError(
+            "O2 expects torch.optim.Adam or AdamW, or one of msamp.optim, but got "
+            f'{type(_convert.unwrapped(optimizers[0])).__name__}: use opt_level="O1" to keep it'
+        )
+    conversions = [_convert.prepare(adam) for adam in adams]
+    exact = policy.excluded(model, exclude_traffic)
+
     theirs = _is_transformer_engine if use_te else lambda name, module: False
     LinearReplacer.replace(model, gemm=gemm, exclude=theirs)
-    if level == "O2":
+    if narrows:
         # Another optimizer would round the small updates of a bfloat16 weight away.
-        others = _layers_of_other_optimizers(model, optimizer)
+        others = _layers_of_other_optimizers(model, adams, optimizers)
+        wide = [m for m in model.modules() if is_linear(m) and _dtype(m) != torch.bfloat16]
         LinearReplacer.replace(
             model,
             Dtypes.kbfloat16,
             gemm=gemm,
             exclude=lambda name, module: module in others or theirs(name, module),
         )
-    if convert is not None:
+        _narrowed.watch(model, [layer for layer in wide if _dtype(layer) == torch.bfloat16])
+    for convert in conversions:
         convert()
 
-    wrapped = _wrappers.hook_those_in(model)
-    if not wrapped and _watch_for_ddp not in model._forward_pre_hooks.values():
-        model.register_forward_pre_hook(_watch_for_ddp)
-        _wrappers.check_at_first_backward(model)
+    _wrappers.keep_exact(model, exact)
+    if not _wrappers.hook_those_in(model):
+        _wrappers.announce(model)
+        if _watch_for_ddp not in model._forward_pre_hooks.values():
+            model.register_forward_pre_hook(_watch_for_ddp)
+            _wrappers.check_at_first_backward(model)
     return model, optimizer
 
 
@@ -72,23 +98,32 @@ def _checked_level(opt_level: object) -> str:
     return level
 
 
-def _check_operands(model: object, optimizer: object, level: str) -> None:
-    if not isinstance(model, nn.Module) or not isinstance(optimizer, Optimizer | None):
+def _checked_operands(model: object, optimizer: Any) -> list[Optimizer]:
+    optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
+    odd = [each for each in optimizers if not isinstance(each, Optimizer | None)]
+    if odd or not isinstance(model, nn.Module):
         raise TypeError(
-            "initialize expects a torch.nn.Module, and a torch.optim.Optimizer or None, but got "
-            f"{type(model).__name__} and {type(optimizer).__name__}"
+            "initialize expects a torch.nn.Module, and a torch.optim.Optimizer, a list of them or "
+            f"None, but got {type(model).__name__} and {type([*odd, optimizer][0]).__name__}"
         )
-    if level == "O2" and any(map(_shards.is_sharded, model.parameters())):
-        raise ValueError("O2 cannot change the dtype of a model that is sharded: see msamp.fsdp")
     _wrappers.check()
+    return [each for each in dict.fromkeys(optimizers) if each is not None]
 
 
-def _layers_of_other_optimizers(model: nn.Module, optimizer: Optimizer | None) -> set[nn.Module]:
-    if optimizer is None:
-        return set()
-    ours = {parameter for group in optimizer.param_groups for parameter in group["params"]}
-    layers: list[Any] = [module for module in model.modules() if is_linear(module)]
+def _layers_of_other_optimizers(
+    model: nn.Module, adams: list[Optimizer], optimizers: list[Optimizer]
+) -> set[nn.Module]:
+    def trained_by(some: list[Optimizer]) -> set[torch.Tensor]:
+        return {p for each in some for group in each.param_groups for p in group["params"]}
+
+    ours = trained_by(adams) - trained_by([each for each in optimizers if each not in adams])
+    layers: list[Any] = [module for module in model.modules() if optimizers and is_linear(module)]
     return {layer for layer in layers if layer.weight.requires_grad and layer.weight not in ours}
+
+
+def _dtype(layer: Any) -> Any:
+    """Reading a parametrized `weight` would compute it."""
+    return getattr(layer._parameters.get("weight"), "dtype", None)
 
 
 def _is_transformer_engine(name: str, module: nn.Module) -> bool:

@@ -16,6 +16,7 @@ _EXPECTED = {
     "use_te": "true or false",
     "gemm": '"auto", true or false',
     "exclude": "a list of module names or patterns",
+    "exclude_traffic": "a list of parameter or module names or patterns",
     "format": '"e4m3" or "e5m2"',
     "block_size": "a positive whole number, or null for one scale a tensor",
     "rounding": '"nearest" or "stochastic"',
@@ -34,6 +35,7 @@ class Section(pydantic.BaseModel):
     use_te: bool = False
     gemm: Literal["auto"] | bool = "auto"
     exclude: tuple[str, ...] = ()
+    exclude_traffic: tuple[str, ...] = ()
     format: str = _DEFAULT.format
     block_size: pydantic.PositiveInt | None = _DEFAULT.block_size
     rounding: Literal["nearest", "stochastic"] = "nearest"
@@ -46,7 +48,7 @@ class Section(pydantic.BaseModel):
     def _in_any_case(cls, value: object) -> object:
         return value.strip().lower() if isinstance(value, str) else value
 
-    @pydantic.field_validator("exclude", mode="before")
+    @pydantic.field_validator("exclude", "exclude_traffic", mode="before")
     @classmethod
     def _one_or_none(cls, value: object) -> object:
         return [value] if isinstance(value, str) else () if value is None else value

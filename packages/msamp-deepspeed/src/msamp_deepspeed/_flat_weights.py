@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from msamp.distributed import sharded
 from msamp_deepspeed import _internals, _layout
@@ -18,14 +18,10 @@ def gather_differences(engine: Any, reducer: GradientReducer) -> None:
     The owner needs its old weights for that, so DeepSpeed's step is kept from writing them.
     """
     optimizer = engine.optimizer
-    # Such a table rescales the rows that each rank looks up, and differences need equal replicas.
-    tables = (m for m in engine.module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
-    edited = {table.weight for table in tables if table.max_norm is not None}
-
-    def why_exact(parameter: Tensor) -> str | None:
-        return "max_norm" if parameter in edited else _layout.why_exact(parameter.shape)
-
-    layouts = [_layout.of_group(group, why_exact) for group in _internals.flat_groups(optimizer)]
+    layouts = [
+        _layout.of_group(group, reducer.why_weight_is_exact)
+        for group in _internals.flat_groups(optimizer)
+    ]
 
     def step(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         groups = _internals.flat_groups(optimizer)

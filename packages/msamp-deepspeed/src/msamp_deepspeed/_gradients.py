@@ -7,6 +7,7 @@ asynchronous as DeepSpeed's own: the host goes on, and with overlap_comm the com
 
 import bisect
 import itertools
+import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +18,7 @@ from torch import Tensor
 
 from msamp.distributed.sharded import Piece, Shards
 from msamp_deepspeed import _internals, _layout
-from msamp_deepspeed._reducer import GradientReducer, wait_for
+from msamp_deepspeed._reducer import Gradient, GradientReducer, wait_for
 
 
 def enable(engine: Any, reducer: GradientReducer) -> None:
@@ -29,6 +30,30 @@ def enable(engine: Any, reducer: GradientReducer) -> None:
         buckets = _Stage12(optimizer, reducer)
         _internals.replace_flat_reduction(optimizer, buckets.reduce_slices, buckets.reduce_whole)
     engine.allreduce_and_copy = _Replicated(engine, reducer).reduce
+    if engine.zero_optimization_stage() < 2:  # The later stages reduce only what is new.
+        _internals.wrap(engine, "allreduce_gradients", _RepeatedReductions(engine))
+
+
+class _RepeatedReductions:
+    """Warns if gradients are accumulated by reducing their running sum again and again."""
+
+    _MOST = 4
+
+    def __init__(self, engine: Any) -> None:
+        self._engine, self._step, self._count = engine, -1, 0
+
+    def __call__(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._step != self._engine.micro_steps:
+            self._step, self._count = self._engine.micro_steps, 0
+        self._count += self._engine.is_gradient_accumulation_boundary()
+        if self._count == self._MOST + 1:
+            warnings.warn(
+                f"msamp: gradients have been reduced over {self._MOST} times without a step, and "
+                "each time rounds their sum again. Set gradient_accumulation_steps in the config, "
+                "or use engine.no_sync()",
+                stacklevel=1,
+            )
+        return stock(*args, **kwargs)
 
 
 def _needs_whole_gradient(parameter: Tensor) -> bool:
@@ -41,12 +66,16 @@ class _Replicated:
     def __init__(self, engine: Any, reducer: GradientReducer) -> None:
         self._engine, self._reducer = engine, reducer
         self._flat: dict[int, Shards] = {}
+        self._parameters: dict[int, list[Tensor]] = {}
         self._only_to_owners = False
         optimizer = engine.optimizer
         if isinstance(optimizer, _internals.BF16_Optimizer) and engine.basic_optimizer is not None:
             groups = _internals.flat_groups(optimizer)
             for group, gradients in zip(groups, _internals.flat_gradients(optimizer), strict=True):
-                self._flat[gradients.data_ptr()] = _layout.of_group(group)
+                self._flat[gradients.data_ptr()] = _layout.of_group(
+                    group, reducer.why_gradient_is_exact
+                )
+                self._parameters[gradients.data_ptr()] = _layout.parameters_in_order(group)
             # The norms of experts, and Muon's update, read gradients outside a rank's shard.
             self._only_to_owners = not engine.has_moe_layers and not any(
                 _needs_whole_gradient(p) for group in groups for p in group.parameters
@@ -61,18 +90,25 @@ class _Replicated:
         divisor = (dp_world_size or dp_group.size()) if self._engine.gradient_average else 1
         weights = [weight for weight, _ in _internals.tied_across_stages(self._engine)]
         tied = {weight.grad.data_ptr() for weight in weights if weight.grad is not None}
-        whole: list[Tensor] = []
+        why = self._reducer.why_gradient_is_exact
+        holders = (p for p in self._engine.module.parameters() if p.grad is not None and why(p))
+        exact = {p.grad.data_ptr(): why(p) for p in holders if not p.grad.is_sparse}
+        whole: list[Gradient] = []
         flats, started = [], []
         for tensor in small_bucket:
             if (shards := self._flat.get(tensor.data_ptr())) and self._only_to_owners:
                 flats.append(tensor)
             elif shards:
-                whole += [tensor[piece.in_flat] for piece in shards.pieces()]
+                parameters = self._parameters[tensor.data_ptr()]
+                whole += [
+                    (tensor[p.in_flat], why(parameters[p.parameter])) for p in shards.pieces()
+                ]
             elif tensor.data_ptr() in tied:  # Each stage's copy must be rounded alike.
                 seed = self._reducer.seed(same_on_all_stages=True)
-                started.append(self._reducer.all_reduce([tensor], dp_group, divisor, seed))
+                alone = [(tensor, exact.get(tensor.data_ptr()))]
+                started.append(self._reducer.all_reduce(alone, dp_group, divisor, seed))
             else:
-                whole.append(tensor)
+                whole.append((tensor, exact.get(tensor.data_ptr())))
         rank, rows = dp_group.rank(), [flat.view(dp_group.size(), -1) for flat in flats]
         cuts = [self._flat[flat.data_ptr()] for flat in flats]
         wait_for(
@@ -122,19 +158,21 @@ class _Stage12:
         They are cut where parameters end. If a norm shared a scale with a tensor-parallel
         neighbour, each of its copies would be rounded differently, and they would drift apart.
         """
-        sizes = _internals.sizes_in_bucket(self._optimizer, communication_data_type)
-        ends = list(itertools.accumulate(sizes[:-1]))
+        parameters = _internals.in_contiguous_bucket(self._optimizer, communication_data_type)
+        ends = list(itertools.accumulate(parameter.numel() for parameter in parameters[:-1]))
+        exact = list(map(self._reducer.why_gradient_is_exact, parameters))
         group, divisor = self._group_and_divisor(process_group, divide)
         readers = [{ranks} if isinstance(ranks, int) else ranks for ranks in bucket_ranks]
-        shared: list[Tensor] = []
-        owned: list[list[Tensor]] = [[] for _ in range(group.size())]
+        shared: list[Gradient] = []
+        owned: list[list[Gradient]] = [[] for _ in range(group.size())]
         for tensor, ranks in zip(small_bucket, readers, strict=True):
             start = int(tensor.storage_offset())
             inside = slice(
                 bisect.bisect(ends, start), bisect.bisect_left(ends, start + len(tensor))
             )
             chosen = owned[min(ranks)] if len(ranks) == 1 else shared
-            chosen += tensor.tensor_split([end - start for end in ends[inside]])
+            pieces = tensor.tensor_split([end - start for end in ends[inside]])
+            chosen += zip(pieces, exact[inside.start :], strict=False)
         self._reduce(shared, owned, group, divisor)
         for tensor, ranks, total in zip(small_bucket, readers, output_bucket or (), strict=False):
             if total is not None and group.rank() in ranks:
@@ -153,20 +191,21 @@ class _Stage12:
         group, divisor = self._group_and_divisor(process_group, divide)
         parameters = _internals.parameters_in_bucket(self._optimizer, communication_data_type)
         flat = torch.cat([gradient.detach().reshape(-1) for gradient in bucket])
-        shared: list[Tensor] = []
-        owned: list[list[Tensor]] = [[] for _ in range(group.size())]
+        shared: list[Gradient] = []
+        owned: list[list[Gradient]] = [[] for _ in range(group.size())]
         for gradient, values in zip(bucket, flat.split([g.numel() for g in bucket]), strict=True):
             parameter = parameters.get(id(gradient))
+            exact = self._reducer.why_gradient_is_exact(parameter)
             if parameter is None or _needs_whole_gradient(parameter):
-                shared.append(values)
+                shared.append((values, exact))
             else:
                 for piece in self._pieces[parameter]:
-                    owned[piece.owner].append(values[piece.in_parameter])
+                    owned[piece.owner].append((values[piece.in_parameter], exact))
         self._reduce(shared, owned, group, divisor)
         return flat
 
     def _reduce(
-        self, shared: list[Tensor], owned: list[list[Tensor]], group: Any, divisor: float
+        self, shared: list[Gradient], owned: list[list[Gradient]], group: Any, divisor: float
     ) -> None:
         wait_for(
             self._reducer.all_reduce(shared, group, divisor),
@@ -194,6 +233,9 @@ class _Stage3:
             )
             for gradient, dtype in zip(gradients, dtypes, strict=True)
         ]
-        shards = [_layout.of_parameter(gradient.numel(), ranks) for gradient in gradients]
+        shards = [
+            _layout.of_parameter(p.grad.numel(), ranks, self._reducer.why_gradient_is_exact(p))
+            for p in parameters
+        ]
         self._reducer.reduce_to_shards(outputs, gradients, shards, group, divisor).wait()
         return outputs

@@ -10,6 +10,7 @@ from typing import Any
 import deepspeed
 from torch import nn
 
+from msamp.distributed import policy
 from msamp.nn import LinearReplacer
 from msamp_deepspeed import (
     _adam,
@@ -21,7 +22,7 @@ from msamp_deepspeed import (
     _refusals,
     _sharded_weights,
 )
-from msamp_deepspeed._reducer import GradientReducer
+from msamp_deepspeed._reducer import Decisions, GradientReducer
 
 _logger = logging.getLogger("msamp.deepspeed")
 _logger.setLevel(_logger.level or logging.INFO)
@@ -48,7 +49,7 @@ def initialize_with(stock: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     section = _config.read(config)
     if not isinstance(model, nn.Module):
         return stock(*args, **kwargs)  # DeepSpeed says what is wrong.
-    changed = source
+    changed, decisions = source, {}
     if section is not None:
         _internals.check()
         trains = given.get("optimizer") is not None or bool(config.get("optimizer"))
@@ -57,14 +58,20 @@ def initialize_with(stock: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             _adam.check(given.get("optimizer"), config)
             if given.get("optimizer") is None:
                 changed = _adam.without_compiling(config, stage)
-        if not isinstance(model, deepspeed.PipelineModule):  # A stage has only some of the names.
+        staged = isinstance(model, deepspeed.PipelineModule)  # A stage has only some of the names.
+        if not staged:
             LinearReplacer.replace(model, exclude=[*section.exclude, "*"])  # Checks, changes none.
+        decisions = policy.decide(
+            model, section.recipe, exclude_traffic=section.exclude_traffic, partial=staged
+        )
     for parameter in model.parameters():
         _sharded_weights.release(parameter)  # From an earlier engine on the same model.
     with _config_replaced(given, source, changed):
         result = stock(*call.args, **call.kwargs)
-    if section is not None:
-        _enable(result[0], section)
+    if section is None:
+        policy.announce(model, None)
+    else:
+        _enable(result[0], section, _amended(result[0], section, decisions))
     return result
 
 
@@ -91,11 +98,28 @@ def _config_replaced(given: dict[str, Any], source: Any, config: Any) -> Iterato
         yield
 
 
-def _enable(engine: Any, section: _config.Section) -> None:
+def _amended(engine: Any, section: _config.Section, decisions: Decisions) -> Decisions:
+    """Add DeepSpeed's own reasons. It may also have replaced parameters, as AutoTP does."""
+    stage = int(engine.zero_optimization_stage())
+    if set(engine.module.parameters()) != decisions.keys():
+        patterns = section.exclude_traffic
+        decisions = policy.decide(
+            engine.module, section.recipe, exclude_traffic=patterns, partial=True
+        )
+
+    def weight(parameter: Any, by_the_rule: str | None) -> str | None:
+        if section.level < 3 or not stage:
+            return f"opt_level O{section.level}" if stage else "replicated"
+        return "persistent" if stage == 3 and parameter.ds_persist else by_the_rule
+
+    return {p: each._replace(weight=weight(p, each.weight)) for p, each in decisions.items()}
+
+
+def _enable(engine: Any, section: _config.Section, decisions: Decisions) -> None:
     optimizer, stage = engine.optimizer, int(engine.zero_optimization_stage())
     _internals.check_optimizer(optimizer)
     steps = engine.basic_optimizer is not None
-    reducer = GradientReducer(engine, section.recipe)
+    reducer = GradientReducer(engine, section.recipe, decisions)
     parts = ["gradients as FP8"]
 
     if section.level >= 2 and steps:
@@ -104,16 +128,18 @@ def _enable(engine: Any, section: _config.Section) -> None:
         parts.append("low-bit Adam state")
     _gradients.enable(engine, reducer)
     if section.level == 3 and stage == 3:
-        _sharded_weights.enable(engine, section.recipe)
-        parts.append("weights as FP8, except embeddings, persistent and one-dimensional ones")
+        _sharded_weights.enable(engine, section.recipe, decisions)
+        parts.append("linear weights as FP8, except heads, routers and persistent ones")
     elif section.level == 3 and stage:
         _flat_weights.gather_differences(engine, reducer)
-        parts.append("weights as FP8 differences, except one-dimensional ones")
+        parts.append("linear weights as FP8 differences, except heads and routers")
     if steps and _internals.is_flat(optimizer):
         _flat_weights.keep_ties(engine)
     if section.gemm is not False:
         LinearReplacer.replace(engine.module, gemm=section.gemm, exclude=_excluder(section))
-        parts.append("FP8 matmuls" + (" if the device has them" if section.gemm == "auto" else ""))
+        when = " under torch.compile, if the device has them" if section.gemm == "auto" else ""
+        parts.append(f"FP8 matmuls{when}")
+    policy.announce(engine.module, decisions)
 
     def load_checkpoint(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         reducer.restart()

@@ -183,10 +183,10 @@ def parameters_in_bucket(optimizer: Any, dtype: Any) -> dict[int, Tensor]:
     }
 
 
-def sizes_in_bucket(optimizer: Any, dtype: Any) -> list[int]:
-    """Return the sizes of the gradients in a contiguous bucket. Two or more begin its storage."""
+def in_contiguous_bucket(optimizer: Any, dtype: Any) -> list[Tensor]:
+    """Return the parameters whose gradients wait there. Two or more begin its storage."""
     waiting = optimizer.ipg_buckets[dtype].params
-    return [optimizer.bit16_groups[group][index].numel() for group, index, _ in waiting]
+    return [optimizer.bit16_groups[group][index] for group, index, _ in waiting]
 
 
 def flat_gradients(optimizer: Any) -> list[Tensor]:

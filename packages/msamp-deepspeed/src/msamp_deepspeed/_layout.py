@@ -1,7 +1,7 @@
 """Where each parameter lies in the shards of a flat group, or in its own."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from torch import Tensor
 
@@ -33,8 +33,3 @@ def own_numel(numel: int, ranks: int, rank: int) -> int:
     """Return the length of a rank's shard in `of_parameter`."""
     length = -(-numel // ranks)
     return min(max(numel - rank * length, 0), length)
-
-
-def why_exact(shape: Sequence[int]) -> str | None:
-    """Norms and biases are never rounded: FP8 would give a norm's gains all the same value."""
-    return "one-dimensional" if sum(length > 1 for length in shape) < 2 else None

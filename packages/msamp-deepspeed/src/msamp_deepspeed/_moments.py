@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -46,7 +47,8 @@ def _save_real_values(adam: LBAdam, saved: dict[str, Any]) -> None:
 def _alone(adam: LBAdam, master: Tensor, state: dict[str, Any]) -> LBAdam:
     """Return an optimizer like `adam` for `master` alone, with a copy of `state` on its device."""
     alone = LBAdam([master], **{f"{name}_dtype": adam.defaults[f"{name}_dtype"] for name in _NAMES})
-    alone.load_state_dict(alone.state_dict() | {"state": {0: state}})
+    with warnings.catch_warnings(action="ignore"):  # One shard's moments may all be zero.
+        alone.load_state_dict(alone.state_dict() | {"state": {0: state}})
     return alone
 
 
@@ -56,7 +58,9 @@ def _load(engine: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> 
     if engine.load_universal_checkpoint():
         adam = engine.basic_optimizer
         for master, state in adam.state.items():
-            state.update(_alone(adam, master, state).state[master])
+            encoded = _alone(adam, master, state).state[master]
+            state.clear()
+            state.update(encoded)
         if _internals.is_flat(engine.optimizer):
             for group in _internals.flat_groups(engine.optimizer):
                 for parameter in group.parameters:
@@ -81,11 +85,11 @@ def _decoded(adam: LBAdam, master: Tensor, name: str | None, write: bool) -> Ite
         return
     values = adam.get_moment(master, name)
     state = adam.state[master]
-    low_bit, state[name] = state[name], values
+    held, state[name] = state.get(name), values  # A low-bit moment is under other keys.
     try:
         yield
     finally:
-        state[name] = low_bit
+        state.pop(name) if held is None else state.update({name: held})
     if write:
         adam.set_moment(master, name, values)
 

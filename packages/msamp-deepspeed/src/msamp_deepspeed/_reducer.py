@@ -11,10 +11,14 @@ from torch.distributed import ReduceOp, Work
 
 from msamp import Recipe
 from msamp.distributed import sharded
+from msamp.distributed.policy import Decision
 
 GRADIENTS = "deepspeed_gradients"
 WEIGHTS = "deepspeed_weights"
 
+Decisions = dict[Tensor, Decision]
+Gradient = tuple[Tensor, str | None]
+"""Values to reduce, and the reason why they travel exact, if they do."""
 
 _MOST_UNEVEN = 8
 """Beyond this many times an even share, an owner's link is a reduce-scatter's bottleneck."""
@@ -51,10 +55,16 @@ class GradientReducer:
     hold no generator state, so a seed from torch's generator would not resume to the bit.
     """
 
-    def __init__(self, engine: Any, recipe: Recipe) -> None:
-        self.recipe = recipe
+    def __init__(self, engine: Any, recipe: Recipe, decisions: Decisions) -> None:
+        self.recipe, self._decisions = recipe, decisions
         self._engine = weakref.ref(engine)
         self._step = self._calls = 0
+
+    def why_gradient_is_exact(self, parameter: Any) -> str | None:
+        return getattr(self._decisions.get(parameter), "gradient", None)
+
+    def why_weight_is_exact(self, parameter: Any) -> str | None:
+        return getattr(self._decisions.get(parameter), "weight", "not in the model")
 
     def restart(self) -> None:
         """Begin the step's seeds anew, as after loading a checkpoint."""
@@ -68,30 +78,31 @@ class GradientReducer:
         return zlib.crc32(f"{step} {0 if same_on_all_stages else self._calls}".encode())
 
     def all_reduce(
-        self, tensors: Sequence[Tensor], group: Any, divisor: float, seed: int | None = None
+        self, gradients: Sequence[Gradient], group: Any, divisor: float, seed: int | None = None
     ) -> Pending:
-        """Replace each tensor with its sum over the group, divided by `divisor`."""
-        if not tensors:
+        """Replace each gradient with its sum over the group, divided by `divisor`."""
+        if not gradients:
             return Pending()
-        op, factor = _averaging(group, divisor)
-        work = sharded.all_reduce(tensors, op, group, **self._settings(seed))
+        (op, factor), (tensors, exact) = _averaging(group, divisor), zip(*gradients, strict=True)
+        work = sharded.all_reduce(tensors, op, group, exact=exact, **self._settings(seed))
         return Pending(work, tensors, factor)
 
     def reduce_to_owners(
-        self, owned: Sequence[Sequence[Tensor]], group: Any, divisor: float
+        self, owned: Sequence[Sequence[Gradient]], group: Any, divisor: float
     ) -> Pending:
         """Like `all_reduce`, but only rank r is sure to get `owned[r]`.
 
         A bucket of stage 1 or 2 often has one owner. Among many ranks, all of them sending to it
         takes far longer than an all-reduce.
         """
-        sizes = [sum(tensor.numel() for tensor in own) for own in owned if own]
+        sizes = [sum(tensor.numel() for tensor, _ in own) for own in owned if own]
         if not sizes or max(sizes) * group.size() > _MOST_UNEVEN * sum(sizes):
-            return self.all_reduce([tensor for own in owned for tensor in own], group, divisor)
-        (op, factor), own = _averaging(group, divisor), owned[group.rank()]
-        return Pending(
-            sharded.reduce_scatter(own, owned, op, group, **self._settings()), own, factor
-        )
+            return self.all_reduce([each for own in owned for each in own], group, divisor)
+        tensors = [[tensor for tensor, _ in own] for own in owned]
+        exact = [[reason for _, reason in own] for own in owned]
+        (op, factor), mine = _averaging(group, divisor), tensors[group.rank()]
+        work = sharded.reduce_scatter(mine, tensors, op, group, exact=exact, **self._settings())
+        return Pending(work, mine, factor)
 
     def reduce_to_shards(
         self,

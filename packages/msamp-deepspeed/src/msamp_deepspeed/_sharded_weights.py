@@ -11,22 +11,24 @@ from typing import Any
 
 import torch
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
-from torch import Tensor, nn
+from torch import Tensor
 
 from msamp import Recipe
 from msamp.distributed import sharded
+from msamp.distributed.policy import Decision
 from msamp_deepspeed import _internals, _layout
-from msamp_deepspeed._reducer import WEIGHTS
+from msamp_deepspeed._reducer import WEIGHTS, Decisions
 
 _NAMES = ("all_gather_coalesced", "all_gather")
+_UNKNOWN = Decision("added after initialize", None)
 
 
-def enable(engine: Any, recipe: Recipe) -> None:
+def enable(engine: Any, recipe: Recipe, decisions: Decisions) -> None:
     """Gather the engine's parameters as FP8, until the engine is destroyed."""
     parameters = list(engine.module.parameters())
     for parameter in parameters:
         _internals.check_sharded(parameter)
-    gatherer = _Gatherer(recipe, engine.device, _vocabulary_weights(engine.module))
+    gatherer = _Gatherer(recipe, engine.device, decisions)
     for parameter in parameters:
         gatherer.attach(parameter)
 
@@ -37,17 +39,6 @@ def enable(engine: Any, recipe: Recipe) -> None:
                 release(parameter)
 
     _internals.wrap(engine, "destroy", destroy)
-
-
-def _vocabulary_weights(model: nn.Module) -> set[Tensor]:
-    """Return the weights that may make logits: the output head, and tables it could be tied to.
-
-    Logits are small differences between large sums, which the weight's rounding error can swamp.
-    """
-    getters = (getattr(module, "get_output_embeddings", None) for module in model.modules())
-    heads = [getter() for getter in getters if getter is not None]
-    tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
-    return {layer.weight for layer in heads + tables if hasattr(layer, "weight")}
 
 
 def release(parameter: Any) -> None:
@@ -74,10 +65,10 @@ class _Fetch:
 
 
 class _Gatherer:
-    def __init__(self, recipe: Recipe, device: torch.device, vocabulary: set[Tensor]) -> None:
+    def __init__(self, recipe: Recipe, device: torch.device, decisions: Decisions) -> None:
         # Forward and backward must see the same weights, however the fetches are batched.
         self._recipe = dataclasses.replace(recipe, rounding="nearest")
-        self._device, self._vocabulary = device, vocabulary
+        self._device, self._decisions = device, decisions
         self._rounded: set[int] = set()
 
     def attach(self, parameter: Any) -> None:
@@ -97,16 +88,9 @@ class _Gatherer:
         self, params: Iterable[Any], safe_mode: bool = False, quantize: bool = False
     ) -> _Fetch:
         """Start gathering parameters for compute."""
-        reasons = {parameter: self._why_exact(parameter) for parameter in params}
+        reasons = {p: self._decisions.get(p, _UNKNOWN).weight for p in params}
         self._rounded.update(p.ds_id for p, reason in reasons.items() if reason is None)
         return self._start(reasons)
-
-    def _why_exact(self, parameter: Any) -> str | None:
-        if parameter.ds_persist:
-            return "persistent"
-        if parameter in self._vocabulary:
-            return "embedding or head"
-        return _layout.why_exact(parameter.ds_shape)
 
     def _before_reading(self, parameters: list[Any], async_op: bool) -> None:
         """Gather exactly what compute has left rounded, which DeepSpeed would take as it is."""

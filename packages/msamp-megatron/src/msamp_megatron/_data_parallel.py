@@ -1,5 +1,6 @@
 """Gives FP8 groups to the buckets of Megatron's DistributedDataParallel."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -9,13 +10,16 @@ from torch import Tensor, nn
 from torch.distributed import ReduceOp, Work
 
 from msamp import Recipe
-from msamp.distributed import sharded
+from msamp.distributed import policy, sharded
 from msamp_megatron import _pieces
 from msamp_megatron._groups import MegatronGroup
 from msamp_megatron._internals import Bucket, BucketGroup, Slot
 from msamp_megatron._weights import Float32Weights, Pending, Weights
 
 KIND = "megatron_gradients"
+_MOST_REDUCTIONS = 4
+
+Decisions = dict[Tensor, policy.Decision]
 
 
 class _BucketsGroup(MegatronGroup):
@@ -25,21 +29,28 @@ class _BucketsGroup(MegatronGroup):
     """
 
     def __init__(
-        self, group: Any, recipe: Recipe, buckets: list[Bucket], weights: Sequence[Weights] = ()
+        self,
+        group: Any,
+        recipe: Recipe,
+        buckets: list[Bucket],
+        decisions: Decisions,
+        weights: Sequence[Weights],
     ) -> None:
         super().__init__(group, recipe, kind=KIND)
         self._buckets, self._weights = buckets, weights
-        self._shards = [_pieces.shards(bucket, self.size()) for bucket in buckets]
+        self._reasons = {param: decisions[param].gradient for b in buckets for param in b.spans}
+        self._shards = [_pieces.shards(b, self.size(), self._reasons.__getitem__) for b in buckets]
+        self.reductions = 0
+        """Since the gradients were last zeroed."""
 
     def allreduce_coalesced(self, tensors: Sequence[Tensor], opts: Any = None) -> Work | None:
-        grads: list[Tensor] = []
+        grads: dict[nn.Parameter, Tensor] = {}
         for bucket, tensor in zip(self._buckets, tensors, strict=True):
             # Between instances of the distributed optimizer, it is only a shard of the bucket.
             start = int(tensor.storage_offset() - bucket.grads.storage_offset())
-            grads += _pieces.within(
-                bucket, bucket.grads, slice(start, start + len(tensor))
-            ).values()
-        return sharded.all_reduce(grads, **self._start_reduction(opts))
+            grads |= _pieces.within(bucket, bucket.grads, slice(start, start + len(tensor)))
+        exact = [self._reasons[param] for param in grads]
+        return sharded.all_reduce([*grads.values()], exact=exact, **self._start_reduction(opts))
 
     def reduce_scatter_single_coalesced(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
@@ -60,6 +71,14 @@ class _BucketsGroup(MegatronGroup):
         """Announce the coming step, and return the reduction's arguments."""
         for weights in self._weights:
             weights.expect_step()
+        self.reductions += 1
+        if self.reductions == _MOST_REDUCTIONS + 1:
+            warnings.warn(
+                f"msamp: gradients have been reduced over {_MOST_REDUCTIONS} times since "
+                "zero_grad_buffer(), and each time rounds their sum again. Reduce them only after "
+                "the last micro-batch",
+                stacklevel=1,
+            )
         op = ReduceOp.SUM if opts is None else opts.reduceOp
         return {"op": op, "group": self, "async_op": True, "recipe": self.recipe, "kind": KIND}
 
@@ -78,18 +97,32 @@ def slots(group: BucketGroup) -> list[Slot]:
 
 
 def convert(
-    ddp: Any, groups: list[BucketGroup], recipe: Recipe, has_experts: bool, undo: ExitStack
+    ddp: Any,
+    groups: list[BucketGroup],
+    recipe: Recipe,
+    decisions: Decisions,
+    has_experts: bool,
+    undo: ExitStack,
 ) -> None:
     # Experts have an optimizer of their own. After its step, each of the two gathers all buckets.
     gathers = 2 if has_experts and not ddp.ddp_config.overlap_param_gather else 1
     all_weights: list[Weights] = []
+    converted: list[_BucketsGroup] = []
+    announced: Decisions = {}
     for group in groups:
         for slot in slots(group):
             real, weights = slot.get(), []
-            fp8 = MegatronGroup(real, recipe)
-            if slot is group.slot and ddp.ddp_config.use_distributed_optimizer:
-                weights = [_weights(bucket, fp8, recipe, gathers, ddp) for bucket in group.buckets]
-            slot.set(_BucketsGroup(real, recipe, group.buckets, weights))
+            if slot is group.slot:
+                for bucket in group.buckets:
+                    because = _why_all_exact(bucket, ddp)
+                    for param in bucket.spans:
+                        weight = because or decisions[param].weight
+                        announced[param] = decisions[param]._replace(weight=weight)
+                    if ddp.ddp_config.use_distributed_optimizer:
+                        fp8 = MegatronGroup(real, recipe)
+                        weights.append(_weights(bucket, fp8, gathers, decisions, because))
+            converted.append(_BucketsGroup(real, recipe, group.buckets, decisions, weights))
+            slot.set(converted[-1])
             undo.callback(slot.set, real)
             all_weights += weights
             float32 = [each for each in weights if isinstance(each, Float32Weights)]
@@ -99,16 +132,38 @@ def convert(
         undo.callback(each.close)
     if all_weights:
         _watch(ddp.module, all_weights, undo)
+    _count_reductions(Slot(ddp, "zero_grad_buffer"), converted, undo)
+    policy.announce(ddp, announced)
 
 
-def _weights(bucket: Bucket, group: Any, recipe: Recipe, gathers: int, ddp: Any) -> Weights:
-    assert bucket.weights is not None
+def _why_all_exact(bucket: Bucket, ddp: Any) -> str | None:
+    if bucket.weights is None or not ddp.ddp_config.use_distributed_optimizer:
+        return "replicated"
     if ddp.ddp_config.reuse_grad_buf_for_mxfp8_param_ag:
-        return Weights(bucket, group, recipe, gathers, "reuse_grad_buf_for_mxfp8_param_ag")
-    if bucket.weights.dtype == torch.float32:
-        return Float32Weights(bucket, group, recipe, gathers)
-    quantized = not bucket.weights.is_floating_point()
-    return Weights(bucket, group, recipe, gathers, "fp8_param_gather" if quantized else None)
+        return "reuse_grad_buf_for_mxfp8_param_ag"
+    return None if bucket.weights.is_floating_point() else "fp8_param_gather"
+
+
+def _weights(
+    bucket: Bucket, group: MegatronGroup, gathers: int, decisions: Decisions, exact: str | None
+) -> Weights:
+    assert bucket.weights is not None
+    shards = _pieces.shards(bucket, group.size(), lambda param: decisions[param].weight)
+    if bucket.weights.dtype == torch.float32 and not exact:
+        return Float32Weights(bucket, shards, group, gathers)
+    return Weights(bucket, shards, group, gathers, exact)
+
+
+def _count_reductions(zeroing: Slot, groups: list[_BucketsGroup], undo: ExitStack) -> None:
+    stock = zeroing.get()
+
+    def zero_grad_buffer(*args: Any, **kwargs: Any) -> Any:
+        for group in groups:
+            group.reductions = 0
+        return stock(*args, **kwargs)
+
+    zeroing.set(zero_grad_buffer)
+    undo.callback(delattr, zeroing.owner, zeroing.name)
 
 
 def _keep_from_copying(method: Slot, weights: list[Float32Weights], undo: ExitStack) -> None:

@@ -1,7 +1,7 @@
 """`enable_fp8`: one call for a whole model."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -9,7 +9,7 @@ from megatron.core.distributed import DistributedDataParallel
 from torch import nn
 
 from msamp import Recipe
-from msamp.distributed import FP8Group
+from msamp.distributed import FP8Group, policy
 from msamp_megatron import _bypasses, _data_parallel, _internals, _tensor_parallel
 
 
@@ -30,6 +30,7 @@ def enable_fp8(
     *,
     tensor_parallel: bool = True,
     data_parallel: bool = True,
+    exclude_traffic: str | Iterable[str] | None = None,
 ) -> Handle:
     """Send a Megatron model's traffic as FP8. Call it on every rank, between steps.
 
@@ -38,6 +39,8 @@ def enable_fp8(
         recipe: How to round.
         tensor_parallel: Convert the parallel linears and the embedding, with sequence parallelism.
         data_parallel: Convert gradient buckets and the distributed optimizer's parameter gather.
+        exclude_traffic: Names or patterns of parameters or modules whose weights and gradients
+            stay exact.
     """
     chunks: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
     if not chunks or not all(isinstance(chunk, nn.Module) for chunk in chunks):
@@ -48,6 +51,9 @@ def enable_fp8(
     if not (tensor_parallel or data_parallel):
         raise ValueError("enable_fp8 expects tensor_parallel or data_parallel, but both are off")
     whole = nn.ModuleList(chunks)
+    configs = (getattr(chunk, "config", None) for chunk in chunks)
+    staged = any(getattr(config, "pipeline_model_parallel_size", 1) > 1 for config in configs)
+    decisions = policy.decide(whole, recipe, exclude_traffic=exclude_traffic, partial=staged)
 
     layers = list(_tensor_parallel.parallel_layers(whole)) if tensor_parallel else []
     notes = [note for layer in layers for note in _bypasses.of_layer(layer)]
@@ -79,5 +85,6 @@ def enable_fp8(
             _tensor_parallel.convert(layer, recipe, layer in logit_layers, undo)
         has_experts = any(map(_internals.has_expert_buckets, buckets))
         for ddp, groups in buckets.items():
-            _data_parallel.convert(ddp, groups, recipe, has_experts, undo)
+            _data_parallel.convert(ddp, groups, recipe, decisions, has_experts, undo)
+            undo.callback(policy.announce, ddp, None)
         return Handle(undo.pop_all())

@@ -18,9 +18,7 @@ def shard(bucket: Bucket, rank: int, ranks: int) -> slice:
     return slice(rank * length, (rank + 1) * length)
 
 
-def shards(
-    bucket: Bucket, ranks: int, why_exact: Callable[[nn.Parameter], str | None] = lambda _: None
-) -> Shards:
+def shards(bucket: Bucket, ranks: int, why_exact: Callable[[nn.Parameter], str | None]) -> Shards:
     params = sorted(bucket.spans, key=lambda param: (bucket.spans[param].start, param.numel()))
     spans = [bucket.spans[param] for param in params]
     return Shards(len(bucket.grads) // ranks, spans, map(why_exact, params))

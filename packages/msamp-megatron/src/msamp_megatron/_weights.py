@@ -17,7 +17,6 @@ import torch
 from torch import Tensor
 from torch.distributed import Work
 
-from msamp import Recipe
 from msamp.distributed import sharded
 from msamp_megatron import _internals, _pieces
 from msamp_megatron._internals import Bucket
@@ -43,7 +42,12 @@ class Weights:
     """The weights of a 16-bit bucket, whose masters the optimizer keeps elsewhere."""
 
     def __init__(
-        self, bucket: Bucket, group: Any, recipe: Recipe, gathers: int, exact: str | None = None
+        self,
+        bucket: Bucket,
+        shards: sharded.Shards,
+        group: Any,
+        gathers: int,
+        exact: str | None = None,
     ) -> None:
         """Take over a bucket's gathers.
 
@@ -55,8 +59,8 @@ class Weights:
         self._gathers_a_step = gathers
         self._bucket, self._group, self._exact = bucket, group, exact
         # Rounding errors are sent later anyway, and noise would split a tied weight's copies.
-        self._recipe = dataclasses.replace(recipe, rounding="nearest")
-        self._shards = _pieces.shards(bucket, group.size(), _why_exact)
+        self._recipe = dataclasses.replace(group.recipe, rounding="nearest")
+        self._shards = shards
         self._own = _pieces.shard(bucket, group.rank(), group.size())
         self._buffer = self._weights = bucket.weights
         self._before_step = torch.empty_like(self._buffer[self._own])
@@ -147,10 +151,6 @@ class Weights:
         return sharded.all_gather(shards, own, self._group, True, kind=KIND, exact=exact)
 
 
-def _why_exact(param: Tensor) -> str | None:
-    return "one-dimensional" if param.squeeze().dim() < 2 else None
-
-
 class Float32Weights(Weights):
     """The weights of a float32 bucket, whose shard in the bucket *is* the optimizer's master.
 
@@ -160,8 +160,8 @@ class Float32Weights(Weights):
     optimizer was made after that.
     """
 
-    def __init__(self, bucket: Bucket, group: Any, recipe: Recipe, gathers: int) -> None:
-        super().__init__(bucket, group, recipe, gathers)
+    def __init__(self, bucket: Bucket, shards: sharded.Shards, group: Any, gathers: int) -> None:
+        super().__init__(bucket, shards, group, gathers)
         self._stepped = False
         self._known_masters = torch.empty_like(self._before_step)
         self._known_weights = torch.empty_like(self._before_step)

@@ -28,6 +28,12 @@ def outside_compiler(function: Callable[_Arguments, _Result]) -> Callable[_Argum
     return wrapper
 
 
+def runs_while_compiling(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """`torch.compiler.assume_constant_result`, which would import it too."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
 def collective(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """Mark a way into the engine. Ctrl-C then takes effect after it, as after a call of torch's.
 

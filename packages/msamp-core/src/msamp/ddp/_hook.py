@@ -1,12 +1,11 @@
 """The communication hook and its state."""
 
-import functools
 import itertools
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.futures import Future
 
@@ -14,12 +13,18 @@ from msamp import _stats
 from msamp._engine.guards import collective
 from msamp._formats import Recipe, check_recipe
 from msamp._kernels import seeds
+from msamp.ddp._accumulation import RunningSums
 from msamp.ddp._feedback import Residuals
-from msamp.distributed import _lists
+from msamp.distributed import _lists, policy
 from msamp.distributed._call import make_call, real_group
 from msamp.distributed._cuts import Cut, Span
 
 FORMAT_VERSION = 1
+
+NEEDS_BUCKETS = (
+    'optimize_ddp="python_reducer" has no buckets to compress: set torch._dynamo.config.'
+    'optimize_ddp to "ddp_optimizer", its default'
+)
 
 
 class FP8HookState:
@@ -30,6 +35,8 @@ class FP8HookState:
         recipe: How to round. `min_numel` applies to each parameter.
         error_feedback: Add what rounding lost to the next step's gradient. It costs 4 bytes a
             parameter.
+        model, exclude_traffic: Names or patterns of that model's parameters or modules whose
+            gradients stay exact.
     """
 
     __module__ = "msamp.ddp"  # Saved files name the public path.
@@ -39,8 +46,16 @@ class FP8HookState:
         process_group: ProcessGroup | None = None,
         recipe: Recipe = Recipe(),
         error_feedback: bool = False,
+        *,
+        model: nn.Module | None = None,
+        exclude_traffic: policy.Patterns = None,
     ) -> None:
         check_recipe(recipe)
+        if exclude_traffic and not isinstance(model, nn.Module):
+            raise TypeError("FP8HookState needs model= to find the names in exclude_traffic")
+        self._excluded = set() if model is None else policy.excluded(model, exclude_traffic)
+        self._excluded_indices: set[int] = set()  # Those of a pickled state.
+        self._running_sums = RunningSums()
         self.process_group = process_group
         self.recipe = recipe
         self.error_feedback = error_feedback
@@ -54,11 +69,13 @@ class FP8HookState:
 
     def state_dict(self) -> dict[str, Any]:
         """Return what a resumed run needs. With error feedback, each rank has to save its own."""
-        residuals = {index: tensor.clone() for index, tensor in self._residuals.settle().items()}
+        self._residuals.settle()
+        residuals = _copied(self._residuals.values)
         return {
             "version": FORMAT_VERSION,
             "step": self._step,
             "residuals": residuals,
+            "norms": _copied(self._residuals.norms),
             "rank": self._rank() if residuals else None,
         }
 
@@ -74,7 +91,14 @@ class FP8HookState:
 
     def __getstate__(self) -> dict[str, Any]:
         """As with torch's own hook states, the group is left out, and becomes the default one."""
+        excluded = {self._indices.get(id(p)) for p in self._excluded if p.requires_grad}
+        if None in excluded:
+            raise ValueError(
+                "before its first step, a pickled FP8HookState would lose exclude_traffic: "
+                "save its state_dict() instead"
+            )
         return self.state_dict() | {
+            "excluded": list(excluded | self._excluded_indices),
             "recipe": vars(self.recipe),
             "error_feedback": self.error_feedback,
         }
@@ -83,7 +107,13 @@ class FP8HookState:
         _check_version(state)
         FP8HookState.__init__(self, None, Recipe(**state["recipe"]), state["error_feedback"])
         self._restore(state)
+        self._excluded_indices = set(state.get("excluded", ()))
         self._unpickled_from = state["rank"]  # Checked at the first step: it needs a group.
+
+    def _why_exact(self, parameter: Tensor) -> str | None:
+        index = self._indices.get(id(parameter))
+        excluded = parameter in self._excluded or index in self._excluded_indices
+        return policy.EXCLUDED if excluded else None
 
     def _see_bucket(self, index: int) -> None:
         """Start a step where the buckets' indices start over. DDP may skip any, the first too."""
@@ -102,7 +132,7 @@ class FP8HookState:
 
     def _restore(self, state: dict[str, Any]) -> None:
         self._step = state["step"]
-        self._residuals = Residuals({index: t.clone() for index, t in state["residuals"].items()})
+        self._residuals = Residuals(_copied(state["residuals"]), _copied(state.get("norms", {})))
 
     def _rank(self) -> tuple[int, int]:
         return dist.get_rank(self.process_group), dist.get_world_size(self.process_group)
@@ -118,7 +148,10 @@ def fp8_compress_hook(state: FP8HookState, bucket: dist.GradBucket) -> Future[Te
         raise TypeError(
             f"fp8_compress_hook expects an FP8HookState as its state, but got {state!r}"
         )
+    if isinstance(bucket, tuple):
+        raise ValueError(f"fp8_compress_hook cannot run: {NEEDS_BUCKETS}")
     state._see_bucket(bucket.index())
+    state._running_sums.see(bucket)
     buffer = bucket.buffer()
     if buffer.is_sparse:
         return _average_sparse(buffer, real_group(state.process_group))
@@ -137,26 +170,47 @@ def _average(state: FP8HookState, bucket: dist.GradBucket, buffer: Tensor) -> Fu
     sizes = [
         p.numel() * (2 if p.is_complex() and not buffer.is_complex() else 1) for p in parameters
     ]
+    starts = itertools.accumulate(sizes, initial=0)
     # Without their indices, buckets of equal layers share a plan.
     spans = tuple(
-        Span(start, size, noise=index if stochastic else 0)
-        for start, size, index in zip(
-            itertools.accumulate(sizes, initial=0), sizes, indices, strict=False
-        )
+        Span(start, size, state._why_exact(parameter), noise=index if stochastic else 0)
+        for start, size, index, parameter in zip(starts, sizes, indices, parameters, strict=False)
     )
-    residuals, after = {}, None
-    if state.error_feedback and _lists.rounds(call, buffer):
-        residuals = {
-            place: state._residuals.feed(index, buffer[span.start : span.start + span.numel])
-            for place, (index, span) in enumerate(zip(indices, spans, strict=True))
-            if span.numel >= state.recipe.min_numel
-        }
-        after = functools.partial(state._residuals.observe, buffer)
+    residuals, fed, earlier = {}, {}, []
+    for place, span in enumerate(spans if _lists.rounds(call, buffer) else ()):
+        if span.exact_because or span.numel < state.recipe.min_numel:
+            continue
+        running_sum = state._running_sums.take(parameters[place])
+        if running_sum is None and not state.error_feedback:
+            continue
+        gradient = buffer[span.start : span.start + span.numel]
+        if running_sum is not None and not running_sum.is_complex():
+            earlier.append((gradient.sub_(running_sum), running_sum))
+        if state.error_feedback:
+            fed[indices[place]] = gradient
+            residuals[place] = state._residuals.feed(indices[place], gradient)
+
+    def after() -> None:
+        if state.error_feedback and buffer.is_floating_point():
+            state._residuals.observe(buffer, fed)
+        for gradient, running_sum in earlier:
+            gradient.add_(running_sum)
+
     work = _lists.all_reduce(
-        call, [buffer], dist.ReduceOp.AVG, [Cut(spans)], residuals=residuals, after=after
+        call,
+        [buffer],
+        dist.ReduceOp.AVG,
+        [Cut(spans)],
+        residuals=residuals,
+        after=after,
+        held=[running_sum for _, running_sum in earlier],
     )
     assert work is not None
     return work.get_future()
+
+
+def _copied(tensors: dict[int, Tensor]) -> dict[int, Tensor]:
+    return {index: tensor.clone() for index, tensor in tensors.items()}
 
 
 def _check_version(state: dict[str, Any]) -> None:

@@ -9,10 +9,13 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from msamp.ddp._hook import FP8HookState, fp8_compress_hook
-from msamp.nn._linear import runs_while_compiling
+from msamp._engine.guards import runs_while_compiling
+from msamp.ddp._hook import NEEDS_BUCKETS, FP8HookState, fp8_compress_hook
+from msamp.distributed import policy
+from msamp.optim import _shards
 
 _HOOK_LINE = "ddp.register_comm_hook(msamp.ddp.FP8HookState(), msamp.ddp.fp8_compress_hook)"
+_EXCLUDED = "_msamp_exact_gradients"
 _DDP_NAMES = (
     "_get_active_ddp_module",
     "_get_ddp_logging_data",
@@ -41,6 +44,35 @@ def hook_those_in(model: nn.Module) -> bool:
     for ddp in wrappers:
         _exchange_in_fp8(ddp)
     return bool(wrappers)
+
+
+def keep_exact(model: nn.Module, excluded: set[torch.Tensor]) -> None:
+    """Mark parameters whose gradients stay exact under the hook that this module registers.
+
+    The marks are on their modules, so that a copy of the model has them too.
+    """
+    for module in model.modules():
+        if names := [name for name, p in module._parameters.items() if p in excluded]:
+            vars(module)[_EXCLUDED] = {*vars(module).get(_EXCLUDED, ()), *names}
+
+
+def announce_those_in(model: nn.Module) -> None:
+    """Announce the decisions of each wrapper in `model` that has the hook."""
+    for ddp in (m for m in model.modules() if isinstance(m, DistributedDataParallel)):
+        if state := _state_of(ddp):
+            announce(ddp, state)
+
+
+def announce(model: nn.Module, state: FP8HookState | None = None) -> None:
+    """Without a `state`, that of a wrapper which is still to come."""
+    if any(map(_shards.is_sharded, model.parameters())):
+        return  # That is for FSDP to say.
+    state = state or _new_state(model, None)
+    decisions = {
+        parameter: policy.Decision(policy.REPLICATED, state._why_exact(parameter) or small)
+        for parameter, (_, small) in policy.decide(model, state.recipe).items()
+    }
+    policy.announce(model, decisions)
 
 
 @runs_while_compiling
@@ -76,10 +108,31 @@ def _exchange_in_fp8(ddp: Any) -> None:
     _seen.add(ddp)
     _follow_dtypes(ddp)
     hook = ddp._get_ddp_logging_data().get("comm_hook")  # It knows the built-in hooks too.
-    if not hook:
-        ddp.register_comm_hook(FP8HookState(ddp.process_group), fp8_compress_hook)
-    elif hook != fp8_compress_hook.__qualname__:
+    if getattr(ddp, "_use_python_reducer", False):
+        warnings.warn(f"msamp does not exchange gradients in FP8: {NEEDS_BUCKETS}", stacklevel=2)
+    elif not hook:
+        ddp.register_comm_hook(state := _new_state(ddp, ddp.process_group), fp8_compress_hook)
+        announce(ddp, state)
+    elif own := _state_of(ddp):
+        own._excluded |= _marked(ddp)
+        announce(ddp, own)
+    else:
+        policy.announce(ddp, None)
         _warn(f"DistributedDataParallel already has the communication hook {hook}. In its place")
+
+
+def _state_of(ddp: Any) -> FP8HookState | None:
+    return next((state for hook, state in ddp._comm_hooks if hook is fp8_compress_hook), None)
+
+
+def _new_state(model: nn.Module, group: dist.ProcessGroup | None) -> FP8HookState:
+    state = FP8HookState(group)
+    state._excluded = _marked(model)
+    return state
+
+
+def _marked(model: nn.Module) -> set[torch.Tensor]:
+    return {getattr(m, name) for m in model.modules() for name in vars(m).get(_EXCLUDED, ())}
 
 
 def _warn(reason: str) -> None:

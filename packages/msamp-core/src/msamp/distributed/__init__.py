@@ -1,6 +1,6 @@
 """FP8 collectives on torch.distributed."""
 
-from msamp.distributed import mappings, sharded
+from msamp.distributed import mappings, policy, sharded
 from msamp.distributed._collectives import (
     all_gather_into_tensor,
     all_reduce,
@@ -18,6 +18,7 @@ __all__ = [
     "all_to_all_single",
     "broadcast",
     "mappings",
+    "policy",
     "reduce",
     "reduce_scatter_tensor",
     "sharded",

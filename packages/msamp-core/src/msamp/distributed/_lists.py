@@ -29,6 +29,7 @@ def all_reduce(
     dst: int | None = None,
     residuals: Mapping[int, Tensor] | None = None,
     after: Callable[[], object] | None = None,
+    held: Sequence[Tensor] = (),
     reducer: Reducer | None = None,
     results: list[Tensor] | None = None,
 ) -> Work | None:
@@ -37,6 +38,7 @@ def all_reduce(
     Args:
         residuals: By a span's place in the call: where to add what this rank's roundings lose.
         after: Called once the results are in place.
+        held: Tensors that `after` reads, to keep until the device is done.
         reducer: What reduces the values, if they are not numbers of their dtype.
     """
     check_tensors(call.name, tensors)
@@ -45,7 +47,7 @@ def all_reduce(
     arguments = _or_whole(cuts, tensors), True, receives, tuple(residuals)
     request = Request("all_reduce", _layouts.in_place, arguments, name, dst, reducer=reducer)
     results = list(tensors) if results is None else results
-    return entry.run(call, request, [*tensors, *residuals.values()], results, after)
+    return entry.run(call, request, [*tensors, *residuals.values()], results, after, held)
 
 
 def broadcast(

@@ -7,6 +7,7 @@ share its call, and a run resumes to the bit even if the framework groups them d
 The `_flat` forms take whole tensors and their `Shards`. Prefer them: a list for each rank costs the
 host time for every rank and tensor.
 
+`exact` has, in each tensor's place, None for FP8 or the reason why it travels exact.
 `kind` names the traffic in `msamp.stats()`. Stochastic rounding depends on `seed`, which by default
 comes from torch's CPU generator, and on a tensor's place in its list.
 """
@@ -45,10 +46,12 @@ def all_reduce(
     recipe: Recipe = Recipe(),
     kind: str = "all_reduce",
     seed: int | None = None,
+    exact: Sequence[str | None] | None = None,
 ) -> Work | None:
     """Reduce each of `tensors` in place."""
     call = make_call("sharded.all_reduce", group, recipe, async_op, kind, seed)
-    return _lists.all_reduce(call, tensors, op)
+    cuts = _owned(call, [tensors], None if exact is None else [exact])
+    return _lists.all_reduce(call, tensors, op, cuts)
 
 
 @collective
@@ -62,6 +65,7 @@ def reduce_scatter(
     recipe: Recipe = Recipe(),
     kind: str = "reduce_scatter",
     seed: int | None = None,
+    exact: Sequence[Sequence[str | None]] | None = None,
 ) -> Work | None:
     """Reduce the tensors `inputs[r]` into rank r's `outputs`.
 
@@ -70,7 +74,7 @@ def reduce_scatter(
     """
     call = make_call("sharded.reduce_scatter", group, recipe, async_op, kind, seed)
     wholes, shards = _flattened(call, inputs, "inputs", outputs, "outputs")
-    cuts = [cut for owner, own in enumerate(inputs) for cut in [Cut(owner=owner)] * len(own)]
+    cuts = _owned(call, inputs, exact)
     return _lists.reduce_scatter(call, shards, wholes, cuts, op, results=list(outputs))
 
 
@@ -92,20 +96,12 @@ def all_gather(
     An input may be its own output, or have another floating dtype.
 
     Args:
-        exact: For each of `outputs`, None for FP8, or the reason why it travels exact.
         differences: The outputs hold the same earlier values on every rank. Send the inputs'
             difference from them as FP8, and add it. What one call loses, the next one sends.
     """
     call = make_call("sharded.all_gather", group, recipe, async_op, kind, seed)
     wholes, shards = _flattened(call, outputs, "outputs", inputs, "inputs")
-    reasons = [[None] * len(own) for own in outputs] if exact is None else exact
-    if list(map(len, reasons)) != list(map(len, outputs)):
-        raise ValueError(f"{call.name} expects an entry in exact for each tensor in outputs")
-    cuts = [
-        Cut((Span(exact_because=reason or None),), owner=owner)
-        for owner, own in enumerate(reasons)
-        for reason in own
-    ]
+    cuts = _owned(call, outputs, exact)
     return _lists.all_gather(call, wholes, shards, cuts, differences=differences)
 
 
@@ -152,6 +148,20 @@ def all_gather_flat(
     call = make_call("sharded.all_gather_flat", group, recipe, async_op, kind, seed)
     own, cuts = _paired(call, outputs, inputs, shards)
     return _lists.all_gather(call, outputs, own, cuts, differences=differences)
+
+
+def _owned(
+    call: Call, lists: Sequence[Sequence[Tensor]], exact: Sequence[Sequence[str | None]] | None
+) -> list[Cut]:
+    """Return a cut for each tensor in each rank's list."""
+    reasons = [[None] * len(own) for own in lists] if exact is None else exact
+    if list(map(len, reasons)) != list(map(len, lists)):
+        raise ValueError(f"{call.name} expects an entry in exact for each tensor")
+    return [
+        Cut((Span(exact_because=reason or None),), owner=owner)
+        for owner, own in enumerate(reasons)
+        for reason in own
+    ]
 
 
 def _paired(

@@ -15,7 +15,9 @@ from msamp._formats import FLOAT_DTYPES, Codec, Recipe, block_count, check_recip
 from msamp._kernels import codec
 from msamp.distributed import _lists
 from msamp.distributed._cuts import Cut, Span
-from msamp.fsdp import _internals, _policy
+from msamp.distributed._running_sum import RunningSum
+from msamp.distributed.policy import Decision, Patterns, Rule, announce_for
+from msamp.fsdp import _internals
 from msamp.fsdp._calls import Calls
 from msamp.nn import LinearReplacer
 from msamp.nn._linear import Gemm
@@ -50,6 +52,7 @@ class FP8FlatParamHandle(_internals.FlatHandle):
     __module__ = "msamp.fsdp"
 
     recipe = Recipe()
+    _decisions: dict[str, Decision]
 
     @functools.cached_property
     def members(self) -> dict[str, Member]:
@@ -59,9 +62,9 @@ class FP8FlatParamHandle(_internals.FlatHandle):
         starts = range(0, length * self._shards, length)
         ends = [entry.offset for entry in entries[1:]] + [length * self._shards]
         members = {}
-        for (name, shape, offset, users), end in zip(entries, ends, strict=True):
+        for (name, shape, offset, _), end in zip(entries, ends, strict=True):
             stop = offset + shape.numel()
-            reason = self._why_all_exact() or _policy.why_weight_is_exact(users, shape, self.recipe)
+            reason = self._decisions[name].weight
             members[name] = Member(
                 name=name,
                 shape=shape,
@@ -100,6 +103,20 @@ class FP8FlatParamHandle(_internals.FlatHandle):
         _lists.all_gather(call, scales.split(counts), shards, cuts)
         return scales
 
+    def _follow(self, rule: Rule) -> None:
+        """An outer unit sees more of the model, so its rule can make more parameters exact."""
+        earlier, self._decisions = getattr(self, "_decisions", {}), {}
+        for name, shape, _, users in self._entries():
+            new, old = (
+                rule.decide(users, shape, self.recipe),
+                earlier.get(name, Decision(None, None)),
+            )
+            weight = self._why_all_exact() or new.weight or old.weight
+            self._decisions[name] = Decision(weight, new.gradient or old.gradient)
+            announce_for(users, self._decisions[name])
+        for cached in ("members", "_weights", "_gradients", "_own_gradients"):
+            vars(self).pop(cached, None)
+
     @property
     def _shards(self) -> int:
         return self.world_size if self.uses_sharded_strategy else 1
@@ -130,7 +147,7 @@ class FP8FlatParamHandle(_internals.FlatHandle):
 
     def _gradient_spans(self, where: Callable[[Member], slice]) -> tuple[Span, ...]:
         return tuple(
-            _span(where(member), _policy.why_gradient_is_exact(member.shape, self.recipe))
+            _span(where(member), self._decisions[member.name].gradient)
             for member in self.members.values()
         )
 
@@ -146,15 +163,34 @@ class FP8FlatParamHandle(_internals.FlatHandle):
         self, replicas: ProcessGroup | None, full: Tensor, shard: Tensor | None = None
     ) -> None:
         """FSDP's communication hook. It passes no `shard` if the unit is not sharded."""
-        if shard is None:
-            shard, replicas = full, self.process_group
-        else:
+        if shard is not None:
             shard.zero_()  # The padding counts in the gradient's norm.
             call = self._calls.gradients(self.process_group)
             _lists.reduce_scatter(call, [shard], [full], [self._gradients], ReduceOp.AVG)
-        if replicas is not None:
-            call = self._calls.replicas(replicas)
-            _lists.all_reduce(call, [shard], ReduceOp.AVG, [self._own_gradients])
+            if replicas is not None:
+                self._average_replicas(shard, replicas)
+            return
+        if (earlier := self._running_sum.take()) is not None:
+            full.sub_(earlier)
+        self._average_replicas(full, self.process_group)
+        if earlier is not None:
+            full.add_(earlier)
+            if earlier.is_cuda:  # It was made on the stream that computes.
+                earlier.record_stream(torch.cuda.current_stream(earlier.device))
+        self._running_sum.note_reduced()
+
+    def _average_replicas(self, gradient: Tensor, group: ProcessGroup) -> None:
+        _lists.all_reduce(
+            self._calls.replicas(group), [gradient], ReduceOp.AVG, [self._own_gradients]
+        )
+
+    @functools.cached_property
+    def _running_sum(self) -> RunningSum:
+        """A unit that is not sharded accumulates in the gradient that it reduces."""
+        return RunningSum(self.flat_param)
+
+    def _before_backward(self) -> None:
+        self._running_sum.save()
 
 
 def _span(where: slice, exact_because: str | None) -> Span:
@@ -164,13 +200,19 @@ def _span(where: slice, exact_because: str | None) -> Span:
 class FP8FullyShardedDataParallel(FullyShardedDataParallel):
     """`FullyShardedDataParallel` with FP8 communication, in this unit and all those inside it.
 
-    It takes FSDP's arguments, and `recipe`. An inner unit that has FP8 already keeps its recipe.
+    It takes FSDP's arguments, `recipe`, and `exclude_traffic`, which names parameters or modules
+    whose traffic stays exact. An inner unit that has FP8 already keeps its recipe.
     """
 
     __module__ = "msamp.fsdp"
 
     def __init__(
-        self, module: nn.Module, *args: Any, recipe: Recipe = Recipe(), **kwargs: Any
+        self,
+        module: nn.Module,
+        *args: Any,
+        recipe: Recipe = Recipe(),
+        exclude_traffic: Patterns = None,
+        **kwargs: Any,
     ) -> None:
         check_recipe(recipe)
         if not isinstance(module, nn.Module):
@@ -180,11 +222,14 @@ class FP8FullyShardedDataParallel(FullyShardedDataParallel):
                 "FP8FullyShardedDataParallel reduces the gradients itself, but an FSDP unit inside "
                 "this module has a communication hook"
             )
+        rule = Rule(module, exclude_traffic)
         super().__init__(module, *args, **kwargs)
         for unit in _stock_units(self):
             unit.handle.__class__ = FP8FlatParamHandle
             unit.handle.recipe = recipe
             unit.set_hook(unit.handle._average)
+        for handle in self.fp8_handles:
+            handle._follow(rule)
 
     @property
     def fp8_handles(self) -> list[FP8FlatParamHandle]:

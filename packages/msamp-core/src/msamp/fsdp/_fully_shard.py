@@ -15,20 +15,24 @@ from msamp._engine.settings import forced_compression
 from msamp._formats import FLOAT_DTYPES, Codec, Recipe, check_recipe
 from msamp.distributed import _lists
 from msamp.distributed._cuts import Cut, Span
-from msamp.fsdp import _internals, _policy
+from msamp.distributed.policy import Decision, Patterns, Rule, announce_for
+from msamp.fsdp import _internals
 from msamp.fsdp._calls import Calls
 from msamp.fsdp._internals import ShardedParameter, ShardedUnit
 from msamp.fsdp._kept import KeptWeight
-from msamp.nn._linear import FP8Linear, uses_fp8_matmul
+from msamp.nn._linear import FP8Linear, may_use_fp8_matmul
 
 _Model = TypeVar("_Model", bound=nn.Module)
+_Decisions = dict[ShardedParameter, Decision]
 
 
-def enable_fp8(model: _Model, recipe: Recipe = Recipe()) -> _Model:
+def enable_fp8(
+    model: _Model, recipe: Recipe = Recipe(), *, exclude_traffic: Patterns = None
+) -> _Model:
     """Switch on FP8 communication in every `fully_shard` unit of `model`, and return `model`.
 
     Call it on every rank, after `fully_shard` and before the first forward. If it refuses, nothing
-    has changed.
+    has changed. `exclude_traffic` names parameters or modules whose traffic stays exact.
     """
     check_recipe(recipe)
     if not isinstance(model, nn.Module):
@@ -41,10 +45,12 @@ def enable_fp8(model: _Model, recipe: Recipe = Recipe()) -> _Model:
         )
     for unit in units:
         _check(unit)
+    rule = Rule(model, exclude_traffic)
     for unit in units:
-        reduction = _ReduceScatter(unit, recipe)
+        decisions = {parameter: _decide(rule, recipe, parameter) for parameter in unit.parameters}
+        reduction = _ReduceScatter(unit, recipe, decisions)
         replicas = functools.partial(_Replicas, reduction)
-        unit.set_collectives(_AllGather(unit, recipe), reduction, replicas)
+        unit.set_collectives(_AllGather(unit, recipe, decisions), reduction, replicas)
     return model
 
 
@@ -58,19 +64,22 @@ def _check(unit: ShardedUnit) -> None:
     for parameter in unit.parameters:
         if parameter.was_gathered:
             raise ValueError("enable_fp8 must be called before the first forward or unshard()")
-        if parameter.has_own_gather:
-            module, name = parameter.users[0]
-            raise ValueError(
-                f"enable_fp8 cannot gather {type(module).__name__}.{name}: it is a tensor subclass "
-                "with its own fsdp_pre_all_gather"
-            )
+
+
+def _decide(rule: Rule, recipe: Recipe, parameter: ShardedParameter) -> Decision:
+    decision = rule.decide(parameter.users, parameter.shape, recipe)
+    if parameter.has_own_gather:
+        parameter.follow_own_gather()
+        decision = decision._replace(weight="has its own gather")
+    announce_for(parameter.users, decision)
+    return decision
 
 
 class _Collective:
     """What FSDP expects of a custom collective, but for the call."""
 
-    def __init__(self, unit: ShardedUnit, recipe: Recipe) -> None:
-        self._unit, self._calls = unit, Calls(recipe)
+    def __init__(self, unit: ShardedUnit, recipe: Recipe, decisions: _Decisions) -> None:
+        self._unit, self._calls, self._decisions = unit, Calls(recipe), decisions
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(size, dtype=dtype, device=device)
@@ -82,14 +91,11 @@ class _AllGather(_Collective):
     It holds bytes if the parameters differ in dtype. The input is this rank's row.
     """
 
-    def __init__(self, unit: ShardedUnit, recipe: Recipe) -> None:
-        super().__init__(unit, recipe)
-        self._reasons = {
-            p: _policy.why_weight_is_exact(p.users, p.shape, recipe) for p in unit.parameters
-        }
+    def __init__(self, unit: ShardedUnit, recipe: Recipe, decisions: _Decisions) -> None:
+        super().__init__(unit, recipe, decisions)
         self._kept: dict[ShardedParameter, KeptWeight] = {}
         for p in filter(self._can_stay_fp8, unit.parameters):
-            fp8 = any(uses_fp8_matmul(vars(layer)["gemm"], unit.device) for layer, _ in p.users)
+            fp8 = any(may_use_fp8_matmul(vars(layer)["gemm"], unit.device) for layer, _ in p.users)
             codec = Codec.of(recipe, unit.shards)
             self._kept[p] = KeptWeight(p.shape, p.shard_numel, codec, for_fp8_matmul=fp8)
             p.keep_with(self._kept[p])
@@ -108,23 +114,24 @@ class _AllGather(_Collective):
         apart: list[tuple[Tensor, Tensor | None, Cut]] = []
         for parameter in self._unit.parameters:
             if keeper := self._kept.get(parameter):
-                shard, length = keeper.take_shard(), keeper.nbytes
+                shard = keeper.take_shard()
                 if all_exact:
                     cut = Cut((Span(exact_because=all_exact),), shard.numel())
                     apart.append((keeper.hold_exact(shard, ranks), shard, cut))
                 else:
                     spans.append(keeper.span(start, shard))
                     kept.append(shard)
-            else:
-                numel, dtype = parameter.shard_numel * self._unit.shards // ranks, parameter.dtype
-                span = Span(start, numel, all_exact or self._reasons[parameter], dtype)
+                start += keeper.nbytes
+                continue
+            for numel, dtype in self._sent(parameter, ranks):
+                span = Span(start, numel, all_exact or self._decisions[parameter].weight, dtype)
                 length = numel * dtype.itemsize // itemsize
                 if (start | width) * itemsize % dtype.itemsize:  # Misaligned in a byte buffer.
                     slots = output_tensor.view(ranks, width)[:, start : start + length]
                     apart.append((slots, None, Cut((span._replace(start=0),), length, 0, True)))
                 else:
                     spans.append(span)
-            start += length
+                start += length
         cut = Cut(tuple(spans), width, in_every_shard=True)
         wholes, shards, cuts = zip((output_tensor, None, cut), *apart, strict=True)
         # As a Work, a prefetch overlaps with compute on the CPU, and with the next one on a GPU.
@@ -132,10 +139,15 @@ class _AllGather(_Collective):
         held = [*kept, *(s for s in shards if s is not None)]  # Made on the copy-in stream.
         return _lists.all_gather(call, wholes, shards, cuts, kept=kept, held=held)
 
+    def _sent(self, parameter: ShardedParameter, ranks: int) -> list[tuple[int, torch.dtype]]:
+        if parameter.has_own_gather:
+            return parameter.own_gather
+        return [(parameter.shard_numel * self._unit.shards // ranks, parameter.dtype)]
+
     def _can_stay_fp8(self, parameter: ShardedParameter) -> bool:
         """In the cases left out, FSDP rearranges the gathered tensor as if it held values."""
         return (
-            self._reasons[parameter] is None
+            self._decisions[parameter].weight is None
             and all(isinstance(layer, FP8Linear) for layer, _ in parameter.users)
             and parameter.master_dtype in FLOAT_DTYPES
             and parameter.is_cut_by_rows
@@ -145,7 +157,7 @@ class _AllGather(_Collective):
 
     def _why_all_exact(self, async_op: bool) -> str | None:
         if self._unit.is_idle and not async_op:  # With async_op, unshard() is a prefetch.
-            return _policy.FULL_PARAMETERS
+            return _internals.FULL_PARAMETERS
         if self._unit.is_on_fewer_ranks:
             # Rounding them again would give backward other weights than forward had.
             return "rounded in forward"
@@ -153,10 +165,6 @@ class _AllGather(_Collective):
 
 
 class _ReduceScatter(_Collective):
-    def __init__(self, unit: ShardedUnit, recipe: Recipe) -> None:
-        super().__init__(unit, recipe)
-        self._reasons = {p: _policy.why_gradient_is_exact(p.shape, recipe) for p in unit.parameters}
-
     @collective
     def __call__(
         self,
@@ -180,7 +188,7 @@ class _ReduceScatter(_Collective):
     def _spans(self, shard: Tensor) -> tuple[Span, ...]:
         spans, start = [], 0
         for parameter in self._unit.reduced:
-            spans.append(Span(start, parameter.shard_numel, self._reasons[parameter]))
+            spans.append(Span(start, parameter.shard_numel, self._decisions[parameter].gradient))
             start += parameter.shard_numel
         if start != len(shard):
             raise RuntimeError(

@@ -11,7 +11,10 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
-from msamp.fsdp._policy import FULL_PARAMETERS, Users
+from msamp.distributed.policy import Users
+
+FULL_PARAMETERS = "full parameters"
+"""Why a gather is exact when its result is read or saved, rather than trained with."""
 
 _TESTED = f"msamp.fsdp is tested with torch 2.11 to 2.16, but this is {torch.__version__}"
 
@@ -55,6 +58,13 @@ class FlatHandle(FlatParamHandle):
 
     def _gather(self, full: Tensor, shard: Tensor, exact_because: str | None) -> None:
         raise NotImplementedError
+
+    def _before_backward(self) -> None:
+        raise NotImplementedError
+
+    def prepare_gradient_for_backward(self) -> None:
+        super().prepare_gradient_for_backward()
+        self._before_backward()
 
     def unshard(self) -> None:
         # A forward can leave the unit gathered. FSDP would then show those weights as the full
@@ -119,7 +129,8 @@ class FlatUnit:
         _require(
             self.handle,
             "_all_gather_flat_param _get_padded_unsharded_flat_param _training_state "
-            "_force_full_precision _fwd_bwd_param_dtype _device_handle unshard needs_unshard",
+            "_force_full_precision _fwd_bwd_param_dtype _device_handle unshard needs_unshard "
+            "prepare_gradient_for_backward",
         )
         _require(
             self.handle.flat_param,
@@ -185,6 +196,18 @@ class _KeptParam(FSDPParam):
         self.keeper.release()
 
 
+class _SelfGatheringParam(FSDPParam):
+    """Its tensor subclass decides what is gathered, as torchao's float8 weights do."""
+
+    sent: list[tuple[int, torch.dtype]]
+
+    @property
+    def all_gather_inputs(self) -> list[Tensor]:
+        inputs: list[Tensor] = super().all_gather_inputs
+        self.sent = [(tensor.numel(), tensor.dtype) for tensor in inputs]
+        return inputs
+
+
 class ShardedParameter:
     """A parameter of a `fully_shard` unit."""
 
@@ -213,6 +236,15 @@ class ShardedParameter:
         """What it is gathered in, unless it is kept. FSDP decides that at the first forward."""
         dtype: torch.dtype = self._param.param_dtype or self._param.orig_dtype
         return dtype
+
+    @property
+    def own_gather(self) -> list[tuple[int, torch.dtype]]:
+        """After `follow_own_gather`: the size and dtype of each tensor that it has just sent."""
+        sent: list[tuple[int, torch.dtype]] = self._param.sent
+        return sent
+
+    def follow_own_gather(self) -> None:
+        self._param.__class__ = _SelfGatheringParam
 
     def keep_with(self, keeper: Keeper) -> None:
         self._param.__class__ = _KeptParam

@@ -13,7 +13,7 @@ class FP8Conv1D(Conv1D):
     gemm: Gemm
 
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight.t(), self.bias, self.gemm)
+        return linear(self, x, self.weight.t())
 
     def __repr__(self) -> str:
         return f"FP8{super().__repr__()[:-1]}, gemm={self.gemm!r})"

@@ -10,14 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from msamp._formats import FLOAT_DTYPES, FORMATS, QType
-from msamp._kernels import codec
+from msamp._kernels import codec, reference
 from msamp._tensor.scaling import power_of_two_scale
 from msamp.nn._coded_weight import CodedWeight, values_of
 
 _ALIGNMENT = 16  # FP8 matmuls on a GPU take only multiples of this.
 
 Scaled = tuple[Tensor, Tensor]
-"""An FP8 matrix, padded with zeros to `_ALIGNMENT` both ways, and its one scale."""
+"""An FP8 matrix, padded with zeros to `_ALIGNMENT` both ways, and its scale or scales."""
 
 
 def fp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -53,10 +53,7 @@ def plain_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 class _Fp8Matmul(torch.autograd.Function):
-    """Computes fp8(x - mean) @ fp8(weight) + (mean @ weight + bias), with the mean of x's rows.
-
-    What all rows share would otherwise use up mantissa bits, and would turn the weight's rounding
-    error into one shift of every output. As a single row it costs little to multiply exactly.
+    """Each row of the input has a scale of its own, so that no token's output depends on another.
 
     The input is saved as FP8. The weight is rounded again in backward, which costs no memory.
     """
@@ -65,32 +62,30 @@ class _Fp8Matmul(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
-        mean = x.mean(dim=0, dtype=torch.float32)
-        x8 = _to_fp8(x - mean, QType.kfloat8_e4m3)
-        ctx.save_for_backward(weight, *((*x8, mean) if ctx.needs_input_grad[1] else ()))
+        x8 = _by_rows(x, "e4m3")
+        ctx.save_for_backward(weight, *(x8 if ctx.needs_input_grad[1] else ()))
         ctx.x_dtype = x.dtype
-        values = values_of(weight)
-        weight8 = _to_fp8(values, QType.kfloat8_e4m3)
-        shift = (values * mean).sum(dim=1)  # Not a matmul, which autocast would round.
-        product = _product(x8, _transposed(weight8), x.shape[0], weight.shape[0], dtype)
-        return product + (shift if bias is None else shift + bias).to(dtype)
+        codes, scale = _weight_to_fp8(weight)
+        product = _product(x8, codes.t(), weight.shape[0], dtype) * scale
+        return (product if bias is None else product + bias).to(dtype)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         weight, *saved = ctx.saved_tensors
-        outputs, inputs = weight.shape
-        grad8 = _to_fp8(grad, QType.kfloat8_e5m2)
-        total = grad.sum(dim=0, dtype=torch.float32)
-        grad_x = grad_weight = None
+        inputs, grad_x, grad_weight = weight.shape[1], None, None
         if ctx.needs_input_grad[0]:
-            weight8 = _to_fp8(values_of(weight), QType.kfloat8_e4m3)
-            grad_x = _product(grad8, weight8, grad.shape[0], inputs, ctx.x_dtype)
+            codes, scale = _weight_to_fp8(weight)
+            product = _product(_by_rows(grad, "e5m2"), codes, inputs, ctx.x_dtype)
+            grad_x = (product * scale).to(ctx.x_dtype)
         if ctx.needs_input_grad[1]:
-            codes, scale, mean = saved
-            product = _product(_transposed(grad8), (codes, scale), outputs, inputs, weight.dtype)
-            grad_weight = torch.addcmul(product, total[:, None], mean).to(weight.dtype)
-        return grad_x, grad_weight, total if ctx.needs_input_grad[2] else None, None
+            codes, scales = (
+                saved  # This sum runs over the input's rows, so `grad` takes their scales.
+            )
+            grad8 = _by_rows((grad * scales).t(), "e5m2")
+            grad_weight = _product(grad8, codes, inputs, weight.dtype).to(weight.dtype)
+        total = grad.sum(dim=0, dtype=torch.float32) if ctx.needs_input_grad[2] else None
+        return grad_x, grad_weight, total, None
 
 
 class _CastingMatmul(torch.autograd.Function):
@@ -111,23 +106,38 @@ class _CastingMatmul(torch.autograd.Function):
         )
 
 
-def _to_fp8(matrix: Tensor, qtype: QType) -> Scaled:
-    """Round under one scale. inf or NaN makes the scale NaN, and with it the whole product."""
-    scale = power_of_two_scale(codec.amax(matrix), qtype)
-    rows, columns = matrix.shape
-    padded = F.pad(matrix.float() / scale, (0, -columns % _ALIGNMENT, 0, -rows % _ALIGNMENT))
-    return padded.to(FORMATS[qtype.value].dtype), scale
+def _by_rows(matrix: Tensor, format: str) -> Scaled:
+    """Round under a scale for each row. inf or NaN makes that NaN, and so its row of a product."""
+    amax = matrix.abs().amax(dim=1, keepdim=True).float()
+    scales = reference.scale_for(amax, FORMATS[format])
+    return _padded(matrix / scales, format), scales
 
 
-def _transposed(matrix: Scaled) -> Scaled:
-    return matrix[0].t(), matrix[1]
+def _weight_to_fp8(weight: Tensor) -> Scaled:
+    """One power-of-two scale serves both directions, and keeps a gathered weight's codes."""
+    values = values_of(weight)
+    scale = power_of_two_scale(codec.amax(values), QType.kfloat8_e4m3)
+    return _padded(values.float() / scale, "e4m3"), scale
 
 
-def _product(left: Scaled, right: Scaled, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
+def _padded(scaled: Tensor, format: str) -> Tensor:
+    rows, columns = scaled.shape
+    padded = F.pad(scaled, (0, -columns % _ALIGNMENT, 0, -rows % _ALIGNMENT))
+    return padded.to(FORMATS[format].dtype)
+
+
+def _product(left: Scaled, right: Tensor, columns: int, dtype: torch.dtype) -> Tensor:
+    """Return a float32 product, which is precise enough for `dtype`.
+
+    The scales are applied outside the matmul: not every GPU takes them by row in every format.
+    """
+    codes, scales = left
+    one = scales.new_ones(())
     # A GPU wants the left matrix by rows and the right one by columns.
-    by_rows, by_columns = left[0].contiguous(), right[0].t().contiguous().t()
-    product = torch._scaled_mm(by_rows, by_columns, left[1], right[1], out_dtype=dtype)
-    return product[:rows, :columns]
+    by_rows, by_columns = codes.contiguous(), right.t().contiguous().t()
+    wide = dtype if dtype == torch.bfloat16 else torch.float32  # float16 could overflow.
+    product = torch._scaled_mm(by_rows, by_columns, one, one, out_dtype=wide)
+    return product[: len(scales), :columns] * scales
 
 
 def _autocast_dtype(x: Tensor) -> torch.dtype | None:

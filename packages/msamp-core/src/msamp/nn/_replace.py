@@ -1,6 +1,5 @@
 """Turns a model's linear layers into `FP8Linear`."""
 
-import fnmatch
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -8,13 +7,13 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from msamp import _roles
 from msamp._formats import FLOAT_DTYPES, Dtypes, QType
 from msamp.nn._linear import CastingLinear, FP8Linear, Gemm, check_gemm
 
 Exclude = str | Iterable[str] | Callable[[str, nn.Module], bool] | None
 
 _Model = TypeVar("_Model", bound=nn.Module)
-_HEAD_NAMES = {"lm_head", "head", "classifier", "score", "qa_outputs", "output_layer"}
 
 
 class LinearReplacer:
@@ -52,12 +51,21 @@ class LinearReplacer:
         for layer in layers:
             if layer not in heads:
                 _set_class(layer, gemm)
-            elif layer in recast and type(layer) is nn.Linear:
-                layer.__class__ = CastingLinear
-            elif layer in recast and _is_conv1d(layer):
-                _set_class(layer, gemm=False)
+            elif layer in recast:
+                make_casting(layer)
         _turn_off_fused_inference(model)
         return model
+
+
+def make_casting(layer: nn.Module) -> bool:
+    """Let a linear layer take inputs of another dtype than its weight. Return whether it can."""
+    if not _is_convertible(layer):
+        return False
+    if type(layer) is nn.Linear:
+        layer.__class__ = CastingLinear
+    elif _is_conv1d(layer):
+        _set_class(layer, gemm=False)
+    return True
 
 
 def _weight_dtype(qtype: QType | None) -> torch.dtype | None:
@@ -104,7 +112,7 @@ def _excluded(model: nn.Module, exclude: Exclude) -> set[nn.Module]:
         for pattern in [exclude] if isinstance(exclude, str) else exclude or ():
             if not isinstance(pattern, str):
                 raise TypeError(f"exclude expects names or a function, but got {pattern!r}")
-            matches = [m for name, m in named if fnmatch.fnmatchcase(f".{name}", f"*.{pattern}")]
+            matches = [m for name, m in named if _roles.matches(name, pattern)]
             if not matches:
                 raise ValueError(f"exclude has {pattern!r}, which names no module of the model")
             found += matches
@@ -113,22 +121,15 @@ def _excluded(model: nn.Module, exclude: Exclude) -> set[nn.Module]:
 
 def _heads(model: nn.Module) -> set[nn.Module]:
     """Return the layers that produce the model's output, as far as its structure tells."""
-    linears = {name: m for name, m in model.named_modules() if is_linear(m)}
+    linears = [module for module in model.modules() if is_linear(module)]
     embeddings = {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
-    getters = (getattr(m, "get_output_embeddings", None) for m in model.modules())
-    declared = [getter() for getter in getters if getter is not None]
-    heads = {
-        layer
-        for name, layer in linears.items()
-        if layer in declared
-        or name.rpartition(".")[2] in _HEAD_NAMES
-        or any(parameter in embeddings for parameter in layer.parameters())
-    }
+    declared = _roles.declared_heads(model)
+    heads = {m for m in linears if m in declared or not embeddings.isdisjoint(m.parameters())}
     matrices = sum(parameter.dim() > 1 for parameter in model.parameters())
     if heads or not linears or max(len(linears), matrices) < 2:
         return heads
     # Otherwise it is the last one, unless that belongs to a stack of blocks.
-    *_, last = linears.values()
+    *_, last = linears
     stacks = (m for m in model.modules() if isinstance(m, nn.ModuleList))
     return (
         set() if any(last in stack.modules() and last not in stack for stack in stacks) else {last}

@@ -92,10 +92,16 @@ class LBAdam(Optimizer):
     def state_dict(self) -> StateDict:
         """Return the state, low-bit as it is held.
 
-        Parameters sharded by FSDP, and DTensors, have their moments as float32 values instead,
-        which can be resharded. They load back without a change.
+        Where it may be resharded, the moments are float32 values instead, which load back without
+        a change: for sharded parameters, and whenever torch.distributed asks.
         """
-        return self._state_dict(_shards.is_sharded)
+        everywhere = _shards.is_asked_by_a_resharder()
+        return self._state_dict(lambda parameter: everywhere or _shards.is_sharded(parameter))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for each in self.state.values():
+            _state.flatten(each)
 
     def stock_state_dict(self) -> StateDict:
         """Return a state that torch's Adam or AdamW loads, with the moments in float32."""
@@ -122,6 +128,7 @@ class LBAdam(Optimizer):
                 for parameter, key in zip(ours["params"], group["params"], strict=True):
                     if saved["state"].get(key):
                         states[parameter] = _state.loaded(saved["state"][key], parameter, group)
+            _state.warn_of_lost_moments(states.values())
             return {"state": {}, "param_groups": groups}
 
         with (
@@ -132,18 +139,19 @@ class LBAdam(Optimizer):
 
     def get_moment(self, parameter: Tensor, name: str) -> Tensor:
         """Return a copy of "exp_avg" or "exp_avg_sq" in float32, shaped like `parameter`."""
-        return _state.real(name, self._stepped(parameter, name)[name], parameter)
+        return _state.real(self._stepped(parameter, name), name, parameter)
 
     def set_moment(self, parameter: Tensor, name: str, values: Tensor) -> None:
         """Replace "exp_avg" or "exp_avg_sq" with `values`, rounded to the storage that it has."""
         state = self._stepped(parameter, name)
-        dtype = _state.moment(state[name]).codes.dtype
-        state[name] = _state.stored(name, values, parameter, dtype)
+        new = _state.stored(name, values, parameter, _state.moment(state, name).codes.dtype)
+        _state.put(state, name, new, _shards.local(parameter))
 
     def _update(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
         state = self.state[parameter]
         if not state:
             state.update(_state.fresh(parameter, group))
+        _state.flatten(state)
         step = int(state["step"]) + 1
         local = _shards.local(parameter)
         values = local.contiguous()
@@ -154,8 +162,8 @@ class LBAdam(Optimizer):
         adam.step(
             values.view(-1),
             _shards.local_like(gradient, parameter).resolve_neg().contiguous().view(-1),
-            _state.moment(state["exp_avg"]),
-            _state.moment(state["exp_avg_sq"]),
+            _state.moment(state, "exp_avg"),
+            _state.moment(state, "exp_avg_sq"),
             _settings.factors(group, step),
             seed,
         )
@@ -181,8 +189,10 @@ class LBAdam(Optimizer):
         def decode(_: Optimizer, saved: StateDict) -> None:
             keys = (key for group in saved["param_groups"] for key in group["params"])
             for key, (parameter, _group) in zip(keys, self._parameters(), strict=True):
-                if saved["state"].get(key) and wants_real(parameter):
-                    saved["state"][key] = _state.with_real_moments(saved["state"][key], parameter)
+                if (state := saved["state"].get(key)) and wants_real(parameter):
+                    saved["state"][key] = _state.with_real_moments(state, parameter)
+                elif state:
+                    saved["state"][key] = _state.saved(state)
 
         with self.register_state_dict_post_hook(decode, prepend=True):
             return super().state_dict()

@@ -14,19 +14,33 @@ _LOW_BIT: dict[type[Optimizer], type[LBAdam]] = {
     torch.optim.Adam: LBAdam,
     torch.optim.AdamW: LBAdamW,
 }
+_WRAPPERS = ("AcceleratedOptimizer", "LightningOptimizer", "_FabricOptimizer")
 
 
-def prepare(optimizer: Optimizer) -> Callable[[], None]:
-    """Check that `optimizer` can become low-bit, and return the function that makes it so.
+def unwrapped(optimizer: Optimizer) -> Optimizer:
+    """Return the optimizer inside the wrappers of Accelerate, Lightning and Fabric."""
+    wrapper: Any = optimizer
+    wraps = any(kind.__name__ in _WRAPPERS for kind in type(wrapper).__mro__)
+    return unwrapped(wrapper.optimizer) if wraps else optimizer
+
+
+def is_adam(optimizer: Optimizer) -> bool:
+    inner = unwrapped(optimizer)
+    return isinstance(inner, LBAdam) or type(inner) in _LOW_BIT
+
+
+def prepare(given: Optimizer) -> Callable[[], None]:
+    """Check that an Adam can become low-bit, and return the function that makes it so.
 
     It stays the same object, so its schedulers, hooks and every other reference to it still hold.
     """
+    optimizer = unwrapped(given)
     if isinstance(optimizer, LBAdam):
         return lambda: None
-    if type(optimizer) not in _LOW_BIT:
-        raise TypeError(
-            "O2 expects torch.optim.Adam or AdamW, or one of msamp.optim, but got "
-            f'{type(optimizer).__name__}: use opt_level="O1" to keep this optimizer'
+    if getattr(given, "scaler", None) is not None:
+        raise ValueError(
+            "Accelerate's GradScaler has kept this optimizer's step: call msamp.initialize, with "
+            "keep_dtype=True, before accelerator.prepare"
         )
     scheduled = hasattr(optimizer.step, "_wrapped_by_lr_sched")
     if "step" in vars(optimizer) and not scheduled:
@@ -43,7 +57,10 @@ def prepare(optimizer: Optimizer) -> Callable[[], None]:
                 states[parameter] = _state.loaded(optimizer.state[parameter], parameter, group)
 
     def convert() -> None:
-        optimizer.__class__ = _LOW_BIT[type(optimizer)]
+        stock, bases = type(optimizer), type(given).__bases__
+        optimizer.__class__ = _LOW_BIT[stock]
+        if given is not optimizer and bases[-1] is stock:  # Lightning's imitate what they wrap.
+            given.__class__ = type(type(given).__name__, (*bases[:-1], _LOW_BIT[stock]), {})
         optimizer._patch_step_function()  # As Optimizer.__init__ does: it runs the step hooks.
         optimizer.defaults.update(_settings.OWN_DEFAULTS)
         for old, new in zip(optimizer.param_groups, groups, strict=True):

@@ -1,6 +1,7 @@
 """Sharded parameters: the optimizer works on this rank's part, and checkpoints show the whole."""
 
 import sys
+import traceback
 from typing import Any
 
 from torch import Tensor
@@ -12,18 +13,36 @@ def is_sharded(parameter: Tensor) -> bool:
     return marked_by_fsdp1 or _dtensor(parameter) is not None
 
 
+def is_asked_by_a_resharder() -> bool:
+    """Return whether torch's distributed checkpoint or FSDP is among the callers.
+
+    They take an optimizer's state dict as the pattern of what to read and how to cut it, and have
+    no other way to say so.
+    """
+    packages = ("torch.distributed.checkpoint", "torch.distributed.fsdp")
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(frame.f_globals.get("__name__", "").startswith(packages) for frame in frames)
+
+
 def local(parameter: Tensor) -> Tensor:
-    """Return this rank's values, sharing their memory."""
+    """Return this rank's values as a plain tensor, sharing their memory."""
     dtensor = _dtensor(parameter.detach())
-    values: Tensor = parameter.detach() if dtensor is None else dtensor.to_local()
-    return values
+    values: Any = parameter.detach() if dtensor is None else dtensor.to_local()
+    if hasattr(values, "__tensor_flatten__"):  # Such as torchao's weights, which wrap their master.
+        inner = (getattr(values, name) for name in values.__tensor_flatten__()[0])
+        masters = [t for t in inner if (t.shape, t.dtype) == (values.shape, values.dtype)]
+        if len(masters) != 1:
+            raise TypeError(f"low-bit Adam cannot find the values of a {type(values).__name__}")
+        values = masters[0].detach()
+    plain: Tensor = values
+    return plain
 
 
 def local_like(tensor: Tensor, parameter: Tensor) -> Tensor:
     """Return the part of `tensor`, which has the parameter's shape, that goes with `local`."""
     layout, dtensor = _dtensor(parameter), _dtensor(tensor)
     if layout is None:
-        return tensor.detach() if dtensor is None else local(dtensor.full_tensor())
+        return local(tensor if dtensor is None else dtensor.full_tensor())
     mesh, placements = layout.device_mesh, layout.placements
     if dtensor is None:
         return local(_module().distribute_tensor(tensor, mesh, placements, src_data_rank=None))

@@ -1,11 +1,18 @@
 """One parameter's state, and its conversion from and to real values.
 
 The keys are torch's: "step", "exp_avg" and "exp_avg_sq". A float32 moment is a tensor, as in torch.
-A low-bit one is {"codes": ..., "scales": ...}, flat over this rank's values in row-major order. So
-code that looks for a tensor under a moment's name never mistakes codes for values.
+A low-bit one is codes and scales, flat over this rank's values in row-major order.
+
+| | Its codes |
+| --- | --- |
+| In `optimizer.state` | `state["exp_avg_codes"]`, which a loop over the tensors finds |
+| In a state dict | `state["exp_avg"]["codes"]` |
+
+So code that looks for a tensor under a moment's name never mistakes codes for values.
 """
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -23,23 +30,49 @@ _WRITE = {"exp_avg": moments.write_first, "exp_avg_sq": moments.write_second}
 
 def fresh(parameter: Tensor, group: Mapping[str, Any]) -> dict[str, Any]:
     """Return the state before the first step."""
-    local = _shards.local(parameter)
-    return {"step": _counter(0)} | {
-        name: _entry(moments.zeros(local.numel(), storage(group, name), local.device), local)
-        for name in NAMES
-    }
+    local, state = _shards.local(parameter), {"step": _counter(0)}
+    for name in NAMES:
+        put(state, name, moments.zeros(local.numel(), storage(group, name), local.device), local)
+    return state
 
 
-def moment(entry: Any) -> Moment:
-    """Return a state's entry as the kernels take it, sharing its memory."""
-    if isinstance(entry, Mapping):
-        return Moment(entry["codes"], entry["scales"])
-    return Moment(entry.view(-1), None)
+def moment(state: Mapping[str, Any], name: str) -> Moment:
+    """Return a moment as the kernels take it, sharing its memory."""
+    if f"{name}_codes" in state:
+        return Moment(state[f"{name}_codes"], state[f"{name}_scales"])
+    entry = state[name]
+    return Moment(**entry) if isinstance(entry, dict) else Moment(entry.view(-1), None)
 
 
-def real(name: str, entry: Any, parameter: Tensor) -> Tensor:
+def flatten(state: dict[str, Any]) -> None:
+    """A pickle of release 0.1 and ZeroRedundancyOptimizer put a state here as it was saved."""
+    for name in NAMES:
+        if isinstance(state.get(name), dict):
+            state |= {f"{name}_{part}": tensor for part, tensor in state.pop(name).items()}
+
+
+def put(state: dict[str, Any], name: str, new: Moment, local: Tensor) -> None:
+    """Replace a moment."""
+    for key in (name, f"{name}_codes", f"{name}_scales"):
+        state.pop(key, None)
+    if new.scales is None:
+        state[name] = new.codes.view(local.shape)
+    else:
+        state[f"{name}_codes"], state[f"{name}_scales"] = new
+
+
+def real(state: Mapping[str, Any], name: str, parameter: Tensor) -> Tensor:
     """Return a copy of a moment in float32, with the parameter's shape and sharding."""
-    return _shards.shaped_like(_READ[name](moment(entry)), parameter)
+    return _shards.shaped_like(_READ[name](moment(state, name)), parameter)
+
+
+def saved(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the state as a state dict has it, sharing its memory."""
+    nested = dict(state)
+    for name in NAMES:
+        if f"{name}_codes" in state:
+            nested[name] = {part: nested.pop(f"{name}_{part}") for part in Moment._fields}
+    return nested
 
 
 def with_real_moments(state: Mapping[str, Any], parameter: Tensor) -> dict[str, Any]:
@@ -47,29 +80,43 @@ def with_real_moments(state: Mapping[str, Any], parameter: Tensor) -> dict[str, 
 
     The step is copied too: loading into a shared one would age moments that stay as they were.
     """
-    moments = {name: real(name, state[name], parameter) for name in NAMES}
-    return {**state, **moments, "step": _counter(state["step"])}
+    moments = {name: real(state, name, parameter) for name in NAMES}
+    return {**saved(state), **moments, "step": _counter(state["step"])}
 
 
-def loaded(saved: Mapping[str, Any], parameter: Tensor, group: Mapping[str, Any]) -> dict[str, Any]:
+def loaded(given: Mapping[str, Any], parameter: Tensor, group: Mapping[str, Any]) -> dict[str, Any]:
     """Return a copy of a low-bit or stock state, stored as `group` asks."""
-    step = saved.get("step", group.get("step"))  # Some fused Adams count steps by group.
-    if step is None or not all(name in saved for name in NAMES):
+    state = saved(given) | {name: given[name] for name in NAMES if name in given}
+    step = state.get("step", group.get("step"))  # Some fused Adams count steps by group.
+    if step is None or not all(name in state for name in NAMES):
         raise ValueError(
-            f"low-bit Adam expects a state with step, exp_avg and exp_avg_sq, but got {list(saved)}"
+            f"low-bit Adam expects a state with step, exp_avg and exp_avg_sq, but got {list(given)}"
         )
-    entries = {name: stored(name, saved[name], parameter, storage(group, name)) for name in NAMES}
-    return {**saved, "step": _counter(step), **entries}
+    state["step"] = _counter(step)
+    for name in NAMES:
+        new = stored(name, state[name], parameter, storage(group, name))
+        put(state, name, new, _shards.local(parameter))
+    return state
 
 
-def stored(name: str, value: Any, parameter: Tensor, dtype: torch.dtype) -> Any:
-    """Return a new entry for a moment, from real values or from another low-bit entry."""
+def stored(name: str, value: Any, parameter: Tensor, dtype: torch.dtype) -> Moment:
+    """Return a new moment, from real values or from saved codes and scales."""
     local = _shards.local(parameter)
     if isinstance(value, Mapping) and value.keys() == {"codes", "scales"}:
-        source = moment({key: tensor.to(local.device, copy=True) for key, tensor in value.items()})
+        source = Moment(
+            **{key: tensor.to(local.device, copy=True) for key, tensor in value.items()}
+        )
+        if local.numel() != source.codes.numel() == parameter.numel():  # Saved unsharded.
+            adam.check_moment(name, source, DTYPES[name], source.codes)
+            return stored(name, _READ[name](source).view(parameter.shape), parameter, dtype)
+        if _shards.is_sharded(parameter) and local.numel() != source.codes.numel():
+            raise ValueError(
+                f"{name} was saved low-bit and unsharded, which FSDP1 cannot cut: load it into an "
+                "unsharded optimizer, and give FSDP its stock_state_dict()"
+            )
         adam.check_moment(name, source, DTYPES[name], local)
         if source.codes.dtype == dtype:
-            return _entry(source, local)
+            return source
         values = _READ[name](source)
     elif isinstance(value, Tensor) and value.is_floating_point() and value.shape == parameter.shape:
         values = _shards.local_like(value, parameter).to(local.device, torch.float32).reshape(-1)
@@ -82,11 +129,19 @@ def stored(name: str, value: Any, parameter: Tensor, dtype: torch.dtype) -> Any:
         )
     target = moments.zeros(local.numel(), dtype, local.device)
     _WRITE[name](target, values)
-    return _entry(target, local)
+    return target
 
 
-def _entry(moment: Moment, local: Tensor) -> Any:
-    return moment.codes.view(local.shape) if moment.scales is None else moment._asdict()
+def warn_of_lost_moments(states: Iterable[Mapping[str, Any]]) -> None:
+    """A partial load can fill in the steps but not the moments. Some may well be zero."""
+    stepped = [moment(state, "exp_avg_sq").codes for state in states if state["step"] > 1]
+    if any(map(torch.numel, stepped)) and not any(c.is_meta or c.any() for c in stepped):
+        warnings.warn(
+            "low-bit Adam has loaded a state that has taken steps, but whose moments are all zero. "
+            "If a partial load missed them, the next updates will be many times too large: convert "
+            "the checkpoint with dcp_to_torch_save, and pass what that wrote to set_state_dict",
+            stacklevel=1,
+        )
 
 
 def _counter(step: Tensor | float) -> Tensor:

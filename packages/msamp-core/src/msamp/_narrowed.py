@@ -1,0 +1,177 @@
+"""Watches over *narrowed* weights: those that O2 has turned from float32 to bfloat16.
+
+bfloat16 loses any change below 0.2% of a value. Low-bit Adam rounds stochastically, so its updates
+add up. Whatever else adds small amounts to such a weight, its gradient or a copy of it stops or
+warns here. Pickled models name the mark and the two forward hooks.
+"""
+
+import functools
+import warnings
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from msamp.nn import _replace
+from msamp.optim import LBAdam
+
+_REMEDY = "pass keep_dtype=True to msamp.initialize, which gives low-bit Adam with float32 weights"
+_MOST_MICRO_BATCHES = 100
+_MARK = "_msamp_narrowed"
+
+_weights = WeakIdKeyDictionary()
+"""Each narrowed weight's `_Accumulation`."""
+_layouts: weakref.WeakKeyDictionary[nn.Module, "_Layout"] = weakref.WeakKeyDictionary()
+_steps = 0
+
+
+def watch(model: nn.Module, layers: Iterable[nn.Module]) -> None:
+    """Start watching the layers of `model` whose weights have just been narrowed."""
+    layers = list(layers)
+    for layer in layers:
+        vars(layer)[_MARK] = _Mark()
+    for module, hook in ((model, _check_layout), *((m, _check_autocast) for m in layers[:1])):
+        if layers and hook not in module._forward_pre_hooks.values():
+            module.register_forward_pre_hook(hook)
+    if layers:
+        _layouts[model] = _Layout(model)
+
+
+class _Mark:
+    """An attribute of each layer, which learns that way of being copied."""
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> "_Mark":
+        if _MARK not in memo:
+            memo[_MARK] = True
+            _warn(
+                "this copy has O2's bfloat16 weights. If it is for a weight average (EMA), it will "
+                f"lose the small updates and stop following the model: {_REMEDY}"
+            )
+        return _Mark()
+
+
+class _Accumulation:
+    """Counts the backward passes that add to one gradient."""
+
+    def __init__(self) -> None:
+        self._gradient: Any = lambda: None
+        self._count = self._step = 0
+        self.is_retired = False
+
+    def __call__(self, weight: Tensor) -> None:
+        if torch.compiler.is_compiling() or weight.grad is None:
+            return
+        if self._gradient() is not weight.grad or self._step != _steps:
+            self._gradient, self._count, self._step = weakref.ref(weight.grad), 0, _steps
+        self._count += 1
+        if self._count == _MOST_MICRO_BATCHES + 1 and weight.grad.dtype == torch.bfloat16:
+            _warn(
+                f"over {_MOST_MICRO_BATCHES} micro-batches have been summed in O2's bfloat16 "
+                f"gradients, which lose more of each further one: {_REMEDY}"
+            )
+
+
+class _Layout:
+    """Which modules and parameters a model has, in a form that is quick to compare."""
+
+    def __init__(self, model: nn.Module) -> None:
+        _hook_optimizers()
+        self._slots = [
+            (holder, name, id(value))
+            for module in model.modules()
+            for holder in (module._modules, module._parameters)
+            for name, value in holder.items()
+        ]
+        self.bfloat16 = [p for p in model.parameters() if p.dtype == torch.bfloat16]
+        for layer in model.modules():
+            for weight in layer.parameters(recurse=False) if _MARK in vars(layer) else ():
+                if weight.dtype == torch.bfloat16:
+                    _add(weight)
+
+    def holds(self) -> bool:
+        return all(id(holder.get(name)) == known for holder, name, known in self._slots)
+
+
+def _add(weight: Tensor) -> None:
+    if weight not in _weights:
+        _weights[weight] = _Accumulation()
+        if weight.requires_grad:
+            weight.register_post_accumulate_grad_hook(_weights[weight])
+
+
+def _check_layout(model: nn.Module, args: object = ()) -> None:
+    """Follow layers that were replaced, resized or tied since. They may be bfloat16 too."""
+    if torch.compiler.is_compiling() or ((old := _layouts.get(model)) and old.holds()):
+        return
+    if old is not None:
+        known, present = set(old.bfloat16), set(model.parameters())
+        for weight in known - present:
+            if weight in _weights:
+                _weights[weight].is_retired = True
+        for name, module in model.named_modules():
+            own = [p for p in module.parameters(recurse=False) if p.dtype == torch.bfloat16]
+            if _MARK not in vars(module) and any(p not in known or p in _weights for p in own):
+                _adopt(name, module)
+    _layouts[model] = _Layout(model)
+
+
+def _adopt(name: str, module: nn.Module) -> None:
+    vars(module)[_MARK] = _Mark()
+    if not _replace.make_casting(module):
+        _warn(
+            f"{name} has got a bfloat16 parameter from O2, so it computes in bfloat16. Replace, "
+            f"resize or tie layers before msamp.initialize, or {_REMEDY}"
+        )
+
+
+def _check_autocast(layer: Any, args: object) -> None:
+    if torch.compiler.is_compiling() or layer.weight.dtype != torch.bfloat16:
+        return
+    kind = layer.weight.device.type
+    casts = kind != "meta" and torch.is_autocast_enabled(kind) and torch.is_grad_enabled()
+    if casts and torch.get_autocast_dtype(kind) == torch.float16:
+        _warn(
+            "float16 autocast needs a GradScaler, which on CUDA cannot unscale O2's bfloat16 "
+            f"gradients. Use bfloat16 autocast and no scaler, or {_REMEDY}"
+        )
+
+
+@functools.cache
+def _hook_optimizers() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+
+
+def _before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
+    global _steps
+    if torch.compiler.is_compiling() or not _weights:
+        return
+    _steps += 1
+    for model in list(_layouts):  # In case its own forward is never called.
+        _check_layout(model)
+    held = (p for group in optimizer.param_groups for p in group["params"])
+    narrowed = [p for p in held if p.dtype == torch.bfloat16 and p in _weights]
+    if any(_weights[weight].is_retired and weight.requires_grad for weight in narrowed):
+        _warn(
+            "this optimizer has a weight that its model has since replaced, so it does not train "
+            "the new one. Replace, resize or tie layers before you make the optimizer"
+        )
+    wraps = any(isinstance(value, Optimizer) for value in vars(optimizer).values())
+    if isinstance(optimizer, LBAdam) or wraps or not any(p.requires_grad for p in narrowed):
+        return
+    problem = (
+        f"{type(optimizer).__name__} would round away the small updates of the weights that O2 "
+        "keeps in bfloat16. Use msamp.optim.LBAdamW (in Trainer, through optimizer_cls_and_kwargs)"
+        f", or {_REMEDY}"
+    )
+    if type(optimizer).__module__.startswith("torch.optim"):
+        raise RuntimeError(problem)
+    _warn(f"unless it rounds stochastically or keeps a master copy, {problem}")
+
+
+def _warn(message: str) -> None:
+    warnings.warn(f"msamp: {message}", stacklevel=1)

@@ -1,0 +1,91 @@
+"""What a model's modules are for, as far as their classes, names and places tell.
+
+Classes are known by name, so that those of Megatron, DeepSpeed and Hugging Face count too.
+"""
+
+import fnmatch
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+_HEAD_NAMES = {"lm_head", "head", "classifier", "score", "qa_outputs", "output_layer"}
+_WRAPPERS = {"_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"}
+
+
+def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Yield each module under each of its names, without the parts that torch's wrappers add."""
+    for name, module in model.named_modules(remove_duplicate=False):
+        yield ".".join(part for part in name.split(".") if part not in _WRAPPERS), module
+
+
+def matches(name: str, pattern: str) -> bool:
+    """Return whether a name or glob pattern matches the end of a dotted name."""
+    return fnmatch.fnmatchcase(f".{name}", f"*.{pattern}")
+
+
+def is_a(module: nn.Module, *words: str) -> bool:
+    """Return whether the name of its class, or of a base class, has one of the words."""
+    return any(word in kind.__name__ for kind in type(module).__mro__ for word in words)
+
+
+def is_linear(module: nn.Module) -> bool:
+    return is_a(module, "Linear", "Conv1D")  # The second is Hugging Face's, not nn.Conv1d.
+
+
+def is_embedding(module: nn.Module) -> bool:
+    return is_a(module, "Embedding")
+
+
+def declared_heads(model: nn.Module) -> set[nn.Module]:
+    """Return the output heads that the model declares or names, with all that is in them."""
+    getters = (getattr(module, "get_output_embeddings", None) for module in model.modules())
+    heads = [getter() for getter in getters if getter is not None]
+    heads += [m for name, m in named_modules(model) if name.rpartition(".")[2] in _HEAD_NAMES]
+    return {inner for head in heads if isinstance(head, nn.Module) for inner in head.modules()}
+
+
+def heads(model: nn.Module) -> set[nn.Module]:
+    """Return the declared heads, or else the last linear layer outside the repeated blocks.
+
+    One that is as wide as a vocabulary is preferred. A model without embeddings or convolutions
+    is taken for a part of one, and has no such layer.
+    """
+    modules: list[Any] = list(model.modules())
+    declared, linears = declared_heads(model), list(filter(is_linear, modules))
+    if declared or not any(is_a(module, "Embedding", "ConvNd") for module in modules):
+        return declared
+    vocabularies = {m.num_embeddings for m in modules if hasattr(m, "num_embeddings")}
+    wide = {layer for layer in linears if _width(layer) in vocabularies}
+    in_blocks = {inner for block in _blocks(model) for inner in block.modules()}
+    outside = [m for m in linears if m not in in_blocks or (m is linears[-1] and m in wide)]
+    return set(([layer for layer in outside if layer in wide] or outside)[-1:])
+
+
+def routers(model: nn.Module) -> set[nn.Module]:
+    """Return what chooses a token's experts. A "gate" without experts beside it is an MLP's."""
+    found = [module for module in model.modules() if is_a(module, "Router", "TopKGate")]
+    for parent in model.modules():
+        names = [*parent._modules, *parent._parameters]
+        mixes = is_a(parent, "MoE", "Moe") or any("expert" in name for name in names)
+        found += [
+            child
+            for name, child in parent.named_children()
+            if "router" in name or (mixes and name.endswith(("gate", "gating", "gating_network")))
+        ]
+    return {inner for router in found for inner in router.modules()}
+
+
+def _width(layer: nn.Module) -> object:
+    return getattr(layer, "out_features", None) or getattr(layer, "output_size", None)
+
+
+def _blocks(model: nn.Module) -> Iterator[nn.Module]:
+    for stack in model.modules():
+        if isinstance(stack, nn.ModuleList | nn.ModuleDict | nn.Sequential):
+            kinds = Counter(map(type, stack.children()))
+            repeats = isinstance(stack, nn.ModuleList)
+            yield from (
+                m for m in stack.children() if m._modules and (repeats or kinds[type(m)] > 1)
+            )
