@@ -79,6 +79,11 @@ def compare(
     }
 
 
+def largest(errors):
+    """Unlike Python's `max`, torch's keeps a NaN."""
+    return torch.tensor([*errors.values()]).max().item()
+
+
 def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cuda":
@@ -94,8 +99,8 @@ def main() -> None:
         )
         if dist.get_rank() == 0:
             print(
-                f"{sequence_parallel=}: largest error {max(exact.values()):.0e} exact, "
-                f"{max(fp8.values()):.1%} in FP8 at {sent / max(in_bf16, 1):.3f} of bf16's bytes"
+                f"{sequence_parallel=}: largest error {largest(exact):.0e} exact, "
+                f"{largest(fp8):.1%} in FP8 at {sent / max(in_bf16, 1):.3f} of bf16's bytes"
             )
     dist.destroy_process_group()
 

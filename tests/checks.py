@@ -1,6 +1,7 @@
 """Measurements and assertions that many tests share."""
 
 import io
+import math
 
 import torch
 import torch.distributed as dist
@@ -11,10 +12,17 @@ ONE_ROUNDING = 0.03
 TWO_ROUNDINGS = 0.04
 
 
+def largest(numbers):
+    """`max`, which fails on inf or NaN. Python's own `max([0.02, nan])` is 0.02."""
+    numbers = list(map(float, numbers))
+    assert all(map(math.isfinite, numbers)), f"not all are finite: {numbers}"
+    return max(numbers)
+
+
 def error(got, expected):
-    """The relative L2 error."""
+    """The relative L2 error. It fails on inf or NaN, so no comparison can pass by one."""
     got, expected = got.detach().double(), expected.detach().double()
-    return float((got - expected).norm() / expected.norm().clamp(min=1e-300))
+    return largest([(got - expected).norm() / expected.norm().clamp(min=1e-300)])
 
 
 def normal(*shape, seed=0, dtype=torch.float32):
@@ -28,10 +36,11 @@ def of_each_rank(*shape, dtype=torch.float32, ranks=None):
     ]
 
 
-def assert_same_bits(got, expected):
-    """Equal to the bit, the sign of zero included. All NaNs count as one."""
+def assert_same_bits(got, expected, *, finite=True):
+    """Equal to the bit, the sign of zero included. Without `finite`, all NaNs count as one."""
     assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
     if got.is_floating_point():
+        assert not finite or got.float().isfinite().all(), "both sides could be NaN"
         assert torch.equal(got.isnan(), expected.isnan())
         got, expected = (
             t.detach().masked_fill(t.isnan(), 0).flatten().view(torch.uint8)
@@ -40,7 +49,7 @@ def assert_same_bits(got, expected):
     assert torch.equal(got, expected), f"{int((got != expected).sum())} of {got.numel()} differ"
 
 
-def assert_replicated(tensor, group=None):
+def assert_replicated(tensor, group=None, *, finite=True):
     """On a rank: all ranks of the group hold the same bits."""
     # As bytes, since Megatron changes how torch unpickles a tensor.
     torch.save(tensor.detach().cpu().clone(), saved := io.BytesIO())
@@ -48,4 +57,4 @@ def assert_replicated(tensor, group=None):
     dist.all_gather_object(copies, saved.getvalue(), group)
     first, *others = (torch.load(io.BytesIO(copy)) for copy in copies)
     for other in others:
-        assert_same_bits(other, first)
+        assert_same_bits(other, first, finite=finite)

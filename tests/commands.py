@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -42,6 +43,7 @@ def _run(*command):
         finally:
             process.terminate()  # A launcher that is killed would leave its ranks behind.
     assert process.returncode == 0, logged
+    assert not re.search(r"\b(nan|inf|infinity)\b", printed, re.IGNORECASE), printed
     return printed, logged
 
 

@@ -4,7 +4,7 @@ import contextlib
 
 import torch
 import torch.distributed as dist
-from checks import error
+from checks import error, largest
 from torch import nn
 from torch.distributed import fsdp as stock
 from torch.distributed.checkpoint import state_dict as states
@@ -67,7 +67,7 @@ def train(model, optimizer, steps):
 
 @contextlib.contextmanager
 def no_sync(model):
-    if isinstance(model, stock.FullyShardedDataParallel):
+    if hasattr(model, "no_sync"):
         with model.no_sync():
             yield
     else:
@@ -95,7 +95,7 @@ def update(model, backward=lambda model: model(batch(0)).backward()):
 def worst_error(got, expected):
     """The largest relative L2 error of any one parameter."""
     assert got.keys() == expected.keys()
-    return max(error(got[name], expected[name]) for name in expected)
+    return largest(error(got[name], expected[name]) for name in expected)
 
 
 def share_sent(traffic, kind):

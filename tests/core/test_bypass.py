@@ -90,6 +90,38 @@ def test_lists_and_ddp_are_exact(ranks, reason):
     ranks(3).run(_lists, reason)
 
 
+def _short_shard(reason):
+    shards, values = sharded.Shards(4096, [slice(0, 4096), slice(4160, 8000)]), normal(8192)
+    values[4096:4160] = values[8000:] = 0
+    own = values[4096 * dist.get_rank() : 8000][:4096]
+    with uncompressed(reason):
+        sharded.all_gather_flat([whole := torch.zeros(8192)], [own], [shards])
+        sharded.reduce_scatter_flat([total := torch.zeros_like(own)], [values], [shards])
+    assert torch.equal(whole, values)
+    assert torch.equal(total, 2 * own)
+
+
+@each_reason
+def test_one_ranks_shard_may_be_short(ranks, reason):
+    ranks(2).run(_short_shard, reason)
+
+
+def _at_its_own_pace():
+    counts, x = torch.ones(8, dtype=torch.int64), torch.ones(4096)
+    with uncompressed(OFF):
+        first = md.all_reduce(counts, async_op=True)
+        if dist.get_rank() == 1:
+            first.wait()
+        second = md.all_reduce(x, async_op=True)
+        first.wait(), second.wait()
+    assert (counts == 2).all()
+    assert (x == 2).all()
+
+
+def test_the_first_stock_call_does_not_hold_up_an_earlier_one(ranks):
+    ranks(2, fresh=True).run(_at_its_own_pace)
+
+
 def _stored():
     x = normal(5001, seed=dist.get_rank())
     scaled = [msamp.cast(x, Dtypes.kfloat8_e4m3), msamp.quantize(x)]

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from checks import ONE_ROUNDING, assert_same_bits, error, normal
+from checks import ONE_ROUNDING, assert_same_bits, error, largest, normal
 from kernel_cases import encoded, recoded, run_every_kernel, stacked
 
 from msamp._formats import FLOAT_DTYPES, FORMATS, Codec, block_count
@@ -160,7 +160,7 @@ def test_the_error_of_an_all_reduce_does_not_grow_with_the_ranks():
         inputs = [normal(8192, seed=rank) for rank in range(ranks)]
         total = recoded(stacked([encoded(values) for values in inputs]))
         errors.append(error(codec.decoded(total), torch.stack(inputs).double().sum(dim=0)))
-    assert max(errors) < min(0.04, errors[0] * 1.05)
+    assert largest(errors) < min(0.04, errors[0] * 1.05)
 
 
 @pytest.mark.parametrize("block_size", [128, 100, None])

@@ -4,6 +4,7 @@ import re
 
 import pytest
 import tiny_gpt2
+from checks import largest
 from commands import ROOT, python
 
 
@@ -42,5 +43,5 @@ def test_the_parallel_mlp_reports_its_errors_and_bytes():
     printed = python("examples/parallel_mlp.py", ranks=2)
     shares = numbers(r"at ([\d.]+) of bf16", printed)
     assert len(shares) == 2
-    assert max(shares) < 0.53
-    assert max(numbers(r"([\d.]+)% in FP8", printed)) < 5
+    assert largest(shares) < 0.53
+    assert largest(numbers(r"([\d.]+)% in FP8", printed)) < 5

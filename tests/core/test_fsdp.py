@@ -176,7 +176,7 @@ def _tied_frozen_and_recomputed():
 def test_tied_frozen_and_recomputed_layers_work(ranks, generation):
     results = ranks(2).run(_compare, generation, build=_tied_frozen_and_recomputed)
     _assert_close_and_fp8(results)
-    exact = sum(traffic["fsdp_weights"]["exact"]["not a linear weight"] for _, traffic in results)
+    exact = sum(traffic["fsdp_weights"]["exact"]["embedding"] for _, traffic in results)
     assert exact == (256 + runs.CONTEXT) * 64  # The head is an embedding too.
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from checks import ONE_ROUNDING, error, normal
+from checks import ONE_ROUNDING, error, largest, normal
 from torch import nn
 from torch.distributed.checkpoint import state_dict as states
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, ShardingStrategy
@@ -137,7 +137,7 @@ def _fp8_matmul():
 
 
 def test_an_fp8_matmul_does_not_round_a_gathered_weight_again(ranks):
-    assert max(ranks(2).run(_fp8_matmul)) < ONE_ROUNDING / 10
+    assert largest(ranks(2).run(_fp8_matmul)) < ONE_ROUNDING / 10
 
 
 def _members():

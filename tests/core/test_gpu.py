@@ -33,9 +33,9 @@ def on_the_reference():
     return mock.patch.dict(os.environ, MSAMP_KERNELS="torch")
 
 
-def assert_all_same(results, expected):
+def assert_all_same(results, expected, finite=True):
     for got, right in zip(results, expected, strict=True):
-        assert_same_bits(got.cpu(), right)
+        assert_same_bits(got.cpu(), right, finite=finite)
 
 
 def own_device(kind):
@@ -70,8 +70,8 @@ def _kernels(kind, first):
     assert backends.backend_name(device) == {"cuda": "triton", "cpu": "native"}[kind]
     with on_the_reference():
         expected = run_every_kernel(case)
-        assert_all_same(run_every_kernel(case, device), expected)
-    assert_all_same(run_every_kernel(case, device), expected)
+        assert_all_same(run_every_kernel(case, device), expected, finite=False)
+    assert_all_same(run_every_kernel(case, device), expected, finite=False)
 
 
 @each_device
@@ -137,13 +137,13 @@ def _dropped(kind):
     with on_the_reference():
         expected = all_six(x).values()
     with gpu_group(kind) as (device, group):
-        for dropped in ("reduce_scatter", "all_to_all", "all_gather", "broadcast"):
+        for dropped in (None, "reduce_scatter", "all_to_all", "all_gather", "broadcast"):
             transport = Lossy(group, device)
             with schedule("collectives", None, group, device, transport=transport) as channel:
                 channel.topology()
                 transport.drops = dropped
                 results = all_six(x.to(device), group=group).values()
-                with pytest.raises(AssertionError):
+                with pytest.raises(AssertionError) if dropped else contextlib.nullcontext():
                     assert_all_same(results, expected)
 
 

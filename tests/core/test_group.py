@@ -147,7 +147,7 @@ def test_owners_may_hold_any_tensors_or_none(ranks, nodes):
 def _grouping():
     tensors = [normal(n, seed=dist.get_rank()) for n in (2305, 7, 4001)]
     together = [x.clone() for x in tensors]
-    sharded.all_reduce(together[::-1])
+    sharded.all_reduce(reversed(together))
     for x, expected in zip(tensors, together, strict=True):
         sharded.all_reduce([x])
         assert_same_bits(x, expected)

@@ -1,6 +1,7 @@
 """FP8Linear's arithmetic, and LinearReplacer."""
 
 import copy
+import functools
 import logging
 import pickle
 import weakref
@@ -8,12 +9,13 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from checks import assert_same_bits, error, normal
+from checks import assert_same_bits, error, largest, normal
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import msamp
 from msamp import Dtypes
-from msamp.nn import FP8Linear, LinearReplacer, _linear, clip_grad_norm_
+from msamp.nn import FP8Linear, LinearReplacer, _auto, clip_grad_norm_
 
 
 @pytest.fixture(autouse=True)
@@ -27,6 +29,11 @@ def _pass(layer, x, run=None):
     output = (layer if run is None else run)(x)
     grad = normal(*output.shape, seed=1, dtype=output.dtype)
     return output, *torch.autograd.grad(output, [x, layer.weight, layer.bias], grad)
+
+
+def _by_rows(matrix, dtype):
+    scales = F.pad(matrix.abs(), (0, 1)).amax(dim=1, keepdim=True) / torch.finfo(dtype).max
+    return (matrix / scales).to(dtype).float(), scales
 
 
 def _converted(model):
@@ -44,13 +51,12 @@ def _mlp():
 def test_operands_are_rounded_to_e4m3_and_gradients_to_e5m2(batch, inputs, outputs):
     layer, x = FP8Linear(inputs, outputs, gemm=True), normal(*batch, inputs)
     grad = normal(*batch, outputs, seed=1).reshape(-1, outputs)
-    mean = x.view(-1, inputs).mean(dim=0).nan_to_num()  # An empty batch has none.
-    x8, weight8 = (msamp.cast(t, Dtypes.kfloat8_e4m3).float() for t in (x - mean, layer.weight))
-    grad8 = msamp.cast(grad, Dtypes.kfloat8_e5m2).float()
+    weight8 = msamp.cast(layer.weight, Dtypes.kfloat8_e4m3).float()
+    codes, scales = _by_rows(x.view(-1, inputs), torch.float8_e4m3fn)
     expected = (
-        F.linear(x8, weight8) + F.linear(mean, layer.weight, layer.bias),
-        (grad8 @ weight8).view(x.shape),
-        grad8.t() @ x8.view(-1, inputs) + torch.outer(grad.sum(dim=0), mean),
+        F.linear(codes * scales, weight8, layer.bias).view(*batch, outputs),
+        (torch.mul(*_by_rows(grad, torch.float8_e5m2)) @ weight8).view(x.shape),
+        torch.mul(*_by_rows((grad * scales).t(), torch.float8_e5m2)) @ codes,
         grad.sum(dim=0),
     )
     torch.testing.assert_close(_pass(layer, x), expected)
@@ -63,22 +69,101 @@ def test_the_error_is_bounded_at_any_scale(size):
     layer, x = LinearReplacer.replace(copy.deepcopy(exact), gemm=True), normal(64, 128) * size
     errors = [error(*pair) for pair in zip(_pass(layer, x), _pass(exact, x), strict=True)]
     assert 0.01 < errors[0] < 0.045
-    assert max(errors[1:3]) < 0.07
+    assert largest(errors[1:3]) < 0.07
 
 
-def test_what_all_rows_share_costs_no_precision():
-    exact = nn.Linear(128, 96)
-    layer, x = LinearReplacer.replace(copy.deepcopy(exact), gemm=True), normal(64, 128)
-    shifted = x + 100 * normal(128, seed=2)
-    for ours, theirs, plain in zip(
-        *map(_pass, (layer, exact, exact), (shifted, shifted, x)), strict=True
-    ):
-        assert (ours - theirs).norm() < 0.07 * plain.norm()
+@pytest.mark.parametrize("factor", [1.0, 1e6, 0.0, torch.nan])
+def test_a_row_depends_on_no_other_row(factor):
+    layer, x = FP8Linear(64, 48, gemm=True), normal(32, 64)
+    other = torch.cat([x[:5], normal(27, 64, seed=3) * factor])
+    for got, expected in zip(_pass(layer, other)[:2], _pass(layer, x)[:2], strict=True):
+        assert_same_bits(got[:5], expected[:5])
+
+
+def test_later_tokens_do_not_change_earlier_logits():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=96, n_embd=64, n_layer=2, n_head=2)).eval()
+    tokens = torch.randint(95, (1, 32))
+    exact = model(tokens).logits[0, :-1]
+    logits = LinearReplacer.replace(model, gemm=True)(tokens).logits[0, :-1]
+    tokens[0, -1] += 1
+    assert_same_bits(model(tokens).logits[0, :-1], logits)
+    assert error(logits, exact) > 0.005
+
+
+@pytest.fixture
+def with_fp8_matmuls(monkeypatch):
+    """The CPU stands for an H100."""
+    monkeypatch.setattr(_auto, "_capability", lambda device: (9, 0))
+    monkeypatch.setattr(_auto, "_compiled_on", set())
+    monkeypatch.setattr(
+        _auto, "has_fp8_matmuls", functools.cache(_auto.has_fp8_matmuls.__wrapped__)
+    )
+    torch._dynamo.reset()
+    yield
+    torch._dynamo.reset()
+
+
+def test_auto_chooses_fp8_only_under_torch_compile(with_fp8_matmuls, caplog):
+    layer, x = FP8Linear(32, 16), normal(8, 32)
+    fp8, plain = (LinearReplacer.replace(copy.deepcopy(layer), gemm=g)(x) for g in (True, False))
+    with caplog.at_level(logging.INFO, "msamp"):
+        assert_same_bits(layer(x), plain)
+        assert_same_bits(torch.compile(layer, backend="eager", fullgraph=True)(x), fp8)
+        assert_same_bits(layer(x), plain)
+    assert caplog.text.count("FP8 matmuls under torch.compile") == 1
+
+
+class _Recomputed(torch.autograd.Function):
+    """Checkpointing as DeepSpeed and Megatron do it. Backward is outside any compiled call."""
+
+    @staticmethod
+    def forward(ctx, layer, first_forward, x):
+        ctx.layer, ctx.x, ctx.output = layer, x.detach(), first_forward(x)
+        return ctx.output.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        with torch.enable_grad():
+            assert_same_bits(ctx.layer(ctx.x), ctx.output)
+        return None, None, torch.zeros_like(ctx.x)
+
+
+def test_a_recomputed_forward_chooses_as_the_first_did(with_fp8_matmuls):
+    layer, x = FP8Linear(32, 16), normal(8, 32).requires_grad_()
+    compiled = torch.compile(layer, backend="eager")
+    for first_forward in (layer, compiled, compiled, layer, compiled):
+        with torch.no_grad():
+            layer(x)  # An evaluation.
+        outputs = [_Recomputed.apply(layer, first_forward, x) for _ in range(2)]
+        for output in outputs:
+            output.sum().backward()
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_torchs_checkpointing_changes_no_gradient(with_fp8_matmuls, compiled, use_reentrant):
+    layer, x = FP8Linear(32, 16), normal(8, 32).requires_grad_()
+
+    def gradient(run):
+        layer.zero_grad()
+        (torch.compile(run, backend="aot_eager") if compiled else run)(x).sum().backward()
+        return layer.weight.grad
+
+    def block(x):
+        return layer(x).square()
+
+    expected = gradient(block)
+    assert (
+        error(gradient(lambda x: checkpoint(block, x, use_reentrant=use_reentrant)), expected)
+        < 1e-6
+    )
 
 
 @pytest.mark.parametrize("gemm", ["auto", False])
 def test_without_fp8_matmuls_it_is_the_ordinary_layer(gemm, caplog):
-    _linear._has_fp8_matmuls.cache_clear()
+    _auto.has_fp8_matmuls.cache_clear()
     exact = nn.Linear(20, 10)
     layer = LinearReplacer.replace(copy.deepcopy(exact), gemm=gemm)
     with caplog.at_level(logging.INFO, "msamp"):
@@ -122,7 +207,7 @@ def test_only_the_activation_is_saved_and_backward_frees_it(gemm, itemsize):
     layer, saved = LinearReplacer.replace(nn.Linear(64, 48), Dtypes.kbfloat16, gemm=gemm), []
 
     def pack(tensor):
-        if tensor is not layer.weight and tensor.dim() > 1:  # Not scales, or the mean.
+        if tensor is not layer.weight and tensor.shape[-1] > 1:  # Not the scales.
             tensor = tensor.detach()
             saved.append((weakref.ref(tensor), tensor.nbytes))
         return tensor
@@ -166,7 +251,7 @@ def test_ties_frozen_weights_hooks_and_keys_stay():
     assert list(model.state_dict()) == list(before)
     assert all(model.get_parameter(name) is before[name] for name in before)
     assert model[0].weight.grad is None
-    assert model[0].bias.grad.any()
+    assert largest(model[0].bias.grad.abs()) > 0
     assert (model[3].weight.dtype, model[3].bias.dtype) == (torch.bfloat16, torch.float32)
     assert calls == [1]
 

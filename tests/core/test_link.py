@@ -1,6 +1,7 @@
 """Real bytes on a real link, between network namespaces of this machine."""
 
 import pytest
+from checks import largest
 from commands import behind_a_link
 
 COUNT = """
@@ -31,7 +32,7 @@ def test_the_link_carries_half_of_bf16s_bytes_as_stats_says():
 def test_little_over_a_byte_a_value_leaves_a_node_of_two_ranks():
     found = behind_a_link("2x2", "-c", COUNT)
     assert len(found) == 4
-    assert max(rank["fp8"] for rank in found) <= 1.1
+    assert largest(rank["fp8"] for rank in found) <= 1.1
 
 
 CUT = """

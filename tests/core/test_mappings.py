@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from checks import TWO_ROUNDINGS, assert_same_bits, error, normal, of_each_rank
+from checks import TWO_ROUNDINGS, assert_same_bits, error, largest, normal, of_each_rank
 from torch.utils.checkpoint import checkpoint
 
 import msamp
@@ -29,9 +29,9 @@ def _mlp(sequence_parallel, recipe, dtype):
 def test_a_parallel_mlp_matches_the_unsharded_one(ranks, size, sequence_parallel):
     for errors, _, _ in ranks(size).run(_mlp, sequence_parallel, None, torch.float32):
         assert len(errors) == 6  # The output, and the gradients of the input and four parameters.
-        assert max(errors.values()) < 1e-5
+        assert largest(errors.values()) < 1e-5
     for errors, sent, in_bf16 in ranks(size).run(_mlp, sequence_parallel, Recipe(), torch.bfloat16):
-        assert 0.02 < max(errors.values()) < 0.05
+        assert 0.02 < largest(errors.values()) < 0.05
         # Two all-reduces of 128 x 256 values, or the four collectives that they split into.
         assert in_bf16 == 4 * (size - 1) * (128 * 256 // size) * 2
         assert sent <= 0.53 * in_bf16

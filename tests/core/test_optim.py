@@ -6,7 +6,7 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
-from checks import assert_same_bits, error, normal
+from checks import assert_same_bits, error, largest, normal
 from torch import nn
 
 from msamp._bench.optimizers import contenders
@@ -78,7 +78,7 @@ def _update_errors(**options):
         before = ours.detach().clone(), exact.detach().clone()
         for optimizer in optimizers:
             optimizer.step()
-        worst = max(worst, error(ours - before[0], exact - before[1]))
+        worst = largest([worst, error(ours - before[0], exact - before[1])])
     return worst, error(ours, exact)
 
 

@@ -1,11 +1,13 @@
 """Calls run in the order in which they were made, whoever makes them and whatever interrupts."""
 
+import contextlib
 import os
 import signal
 import subprocess
 import sys
 import threading
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from checks import assert_same_bits, normal
 from schedules import SCHEDULES, schedule
 
 import msamp.distributed as md
+from msamp._engine.pipeline import Lane
 from msamp._engine.transports import Sends
 
 each_schedule = pytest.mark.parametrize("name", SCHEDULES)
@@ -139,6 +142,22 @@ def _failing(name):
 def test_a_call_that_breaks_off_on_one_rank_raises_on_all(ranks, name):
     ranks(3, fresh=True).run(_failing, name)
     ranks(3, fresh=True)
+
+
+def _out_of_memory(name):
+    with schedule(name):
+        md.all_reduce(torch.ones(1))
+        failing = mock.patch.object(Lane, "make_room", side_effect=torch.OutOfMemoryError)
+        with failing if dist.get_rank() else contextlib.nullcontext(), pytest.raises(RuntimeError):
+            md.all_reduce(*filled(10))
+        with pytest.raises(RuntimeError, match="an earlier collective on this group failed"):
+            md.all_reduce(*filled(1000))
+
+
+@each_schedule
+def test_a_rank_cannot_skip_a_call_that_it_had_no_memory_for(ranks, name):
+    ranks(2, fresh=True).run(_out_of_memory, name)
+    ranks(2, fresh=True)
 
 
 def _dependent(name):

@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from checks import largest
 from commands import ROOT
 from public_api import assert_pinned
 from readme import snippet
@@ -30,7 +31,7 @@ def _step_with(title):
 def test_the_snippet_sends_fp8(ranks, title):
     shares = ranks(2).run(_step_with, title)[0]
     assert shares
-    assert max(shares) < 0.3
+    assert largest(shares) < 0.3
 
 
 def test_public_names_and_signatures_are_pinned():

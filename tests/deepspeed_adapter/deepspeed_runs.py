@@ -153,16 +153,15 @@ def assert_replicas_agree(engine):
 def share_sent(kind, itemsize=2):
     """The bytes sent, as a share of what the tensors' own dtype would have taken.
 
-    The embeddings that stage 3 gathers exactly, at `itemsize` bytes a value, count on neither side.
+    The embeddings that are gathered exactly, at `itemsize` bytes a value, count on neither side.
     """
     traffic = msamp.stats()[f"deepspeed_{kind}"]
-    tables = traffic["exact"].get("embedding or head", 0) * itemsize * (dist.get_world_size() - 1)
+    tables = traffic["exact"].get("embedding", 0) * itemsize * (dist.get_world_size() - 1)
     return (traffic["bytes_sent"] - tables) / (traffic["bytes_if_exact"] - tables)
 
 
 def has_low_bit_state(engine):
     states = list(engine.basic_optimizer.state.values())
     return bool(states) and all(
-        isinstance(state["exp_avg"], dict) and state["exp_avg"]["codes"].dtype == torch.uint8
-        for state in states
+        "exp_avg" not in state and state["exp_avg_codes"].dtype == torch.uint8 for state in states
     )

@@ -5,7 +5,7 @@ import deepspeed_runs as runs
 import pytest
 import torch
 import torch.distributed as dist
-from checks import assert_same_bits, error
+from checks import assert_same_bits, error, largest
 from deepspeed_runs import build, config, flat, train
 
 FIXTURE = Path(__file__).with_name("adam_state_v1.pt")
@@ -154,7 +154,7 @@ def _load_fixture():
     again = adam.state_dict()["state"][0]
     assert again["step"] == 2
     for name in ("exp_avg", "exp_avg_sq"):
-        assert again[name].any()
+        assert largest(again[name].flatten()) > 0
         assert_same_bits(again[name], saved["state"][0][name])
 
 

@@ -2,6 +2,7 @@
 
 import json
 
+from checks import largest
 from deepspeed_runs import build, config, deepspeed, share_sent, train
 from public_api import assert_pinned
 from readme import snippet
@@ -13,7 +14,7 @@ def _step():
 
 
 def test_the_snippet_sends_fp8(ranks):
-    assert max(ranks(2).run(_step)[0]) < 0.55
+    assert largest(ranks(2).run(_step)[0]) < 0.55
 
 
 def _pinned():

@@ -78,7 +78,7 @@ def _max_norm():
     engine = build(config(2, "O3", "fp32"), model)
     train(engine, 3)
     runs.assert_replicas_agree(engine)
-    return msamp.stats()["deepspeed_weights"]["exact"].get("max_norm", 0)
+    return msamp.stats()["deepspeed_weights"]["exact"].get("embedding", 0)
 
 
 def test_an_embedding_that_rescales_its_own_rows_is_gathered_exactly(ranks):

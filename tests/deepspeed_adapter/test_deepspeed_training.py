@@ -2,7 +2,7 @@ import deepspeed_runs as runs
 import pytest
 import torch
 import torch.distributed as dist
-from checks import ONE_ROUNDING, TWO_ROUNDINGS, assert_replicated, assert_same_bits, error
+from checks import ONE_ROUNDING, TWO_ROUNDINGS, assert_replicated, assert_same_bits, error, largest
 from deepspeed_runs import build, config, flat, train
 from torch import nn
 
@@ -26,7 +26,7 @@ def _against_stock(stage, level, **options):
     bound = ROUNDED_WEIGHTS if rounded_weights else ONE_ROUNDING if stage else TWO_ROUNDINGS
     gradients = error(flat(got), flat(expected))
     assert 0.005 < gradients < bound, gradients
-    assert max(error(got[name], expected[name]) for name in got) < 1.5 * bound
+    assert largest(error(got[name], expected[name]) for name in got) < 1.5 * bound
     assert runs.share_sent("gradients") < 0.55
     if stock.get_global_grad_norm():
         norms = (float(engine.get_global_grad_norm()) for engine in (ours, stock))
@@ -196,7 +196,7 @@ def _zero_init_with_fp8_matmuls():
     assert type(engine.module.down) is type(engine.module.head) is nn.Linear
     assert runs.share_sent("weights") < 0.55
     reasons = msamp.stats()["deepspeed_weights"]["exact"].keys()
-    assert reasons == {"persistent", "one-dimensional", "embedding or head"}
+    assert reasons == {"persistent", "one-dimensional", "embedding"}
 
 
 def test_a_model_from_zero_init_trains_with_fp8_matmuls(ranks):

@@ -42,7 +42,7 @@ def layout(tp=1, pp=1, **settings):
                 dist.destroy_process_group(group)
 
 
-def gpt(dtype=torch.float32, seed=0, positions="learned_absolute", **settings):
+def gpt(dtype=torch.float32, seed=0, positions="learned_absolute", tied=True, **settings):
     torch.manual_seed(seed)
     config = TransformerConfig(
         num_layers=2,
@@ -67,7 +67,7 @@ def gpt(dtype=torch.float32, seed=0, positions="learned_absolute", **settings):
         SEQUENCE,
         pre_process=parallel_state.is_pipeline_first_stage(),
         post_process=parallel_state.is_pipeline_last_stage(),
-        share_embeddings_and_output_weights=True,
+        share_embeddings_and_output_weights=tied,
         position_embedding_type=positions,
     ).to(dtype)
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from checks import ONE_ROUNDING, TWO_ROUNDINGS, assert_same_bits, error
+from checks import ONE_ROUNDING, TWO_ROUNDINGS, assert_same_bits, error, largest
 from megatron_runs import OVERLAPPED, SHARDED, Run, layout
 
 import msamp
@@ -83,7 +83,7 @@ def _against_stock(parallel, settings):
         fp8.backward()
         got, expected = fp8.gradients(), stock.gradients()
         whole = error(*(torch.cat([g.flatten() for g in grads]) for grads in (got, expected)))
-        worst = max(map(error, got, expected))
+        worst = largest(map(error, got, expected))
         fp8.optimizer.step()
         losses = fp8.train([0, 0])
         msamp.reset_stats()

@@ -41,7 +41,7 @@ class Channel:
         kernels: Any = None,
     ) -> None:
         self.device, self.kernels, self.plans = device, kernels, PlanCache()
-        self._backend = torch_groups.backend_name(group, device) if transport is None else "given"
+        self._backend = torch_groups.backend_name(group, device)
         self._everyone, self._topology = (
             Team("everyone", range(group.size()), group.rank()),
             topology,

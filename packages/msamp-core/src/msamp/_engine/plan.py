@@ -54,8 +54,8 @@ class Plan:
             )
             reasons = [*reasons, uncompressed_because]
         self.request, self.layout = request, layout._replace(pieces=pieces, reasons=reasons)
-        self._uncompressed = uncompressed_because is not None
-        self.is_dense = self._uncompressed and self._is_one_stock_call()
+        self.is_uncompressed = uncompressed_because is not None
+        self.is_dense = self.is_uncompressed and self._is_one_stock_call()
 
         counted = (pieces.source_type != NONE) | (request.collective == "broadcast")
         values = np.bincount(pieces.reason, pieces.numel * counted).tolist()
@@ -68,7 +68,7 @@ class Plan:
         self.chunks: list[Chunk] | None = None
 
     def compile(self, site: Site) -> None:
-        if self._uncompressed and site.topology.nvlinked:  # As one node it needs no sends.
+        if self.is_uncompressed and site.topology.nvlinked:  # As one node it needs no sends.
             site = site._replace(topology=site.topology.as_one_node())
         drafts, codec = list(self._drafts(site)), self.layout.codec
         self.scratch_bytes = max((draft.scratch_bytes for draft in drafts), default=0)
@@ -119,7 +119,7 @@ class Plan:
 
     def _reduction(self, pieces: Pieces, how: Reduction, site: Site) -> Draft:
         scatters, codec = self.request.collective == "reduce_scatter", self.layout.codec
-        if self._uncompressed and how.reducer is None:
+        if self.is_uncompressed and how.reducer is None:
             if not self._sums_as_it_is(pieces):
                 pieces = pieces._replace(wire=np.full_like(pieces.wire, FLOAT32))
             reduce = stock.reduce_scatter if scatters else stock.all_reduce

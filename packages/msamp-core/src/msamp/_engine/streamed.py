@@ -105,7 +105,8 @@ class StreamScheduler:
             self._complete()
             if self._error is not None:
                 raise broken_by(self._error)
-            self._unfinished = self._begin(job, caller)  # Nothing is sent yet, so it may fail.
+            with self._fatal(job):
+                self._unfinished = self._begin(job, caller)
             job.work.before_waiting = self._flush
             job.work.on_streams(self._streams, self._exit, [job.tensors, job.originals])
             self._complete(partly=async_op and finishes_at_wait)
@@ -138,7 +139,7 @@ class StreamScheduler:
         if (pipeline := self._unfinished) is None:
             return
         job = pipeline.job
-        try:
+        with self._fatal(job):
             pipeline.start_chunks()
             while pipeline.flights:
                 if partly and pipeline.is_on_the_link:
@@ -151,12 +152,18 @@ class StreamScheduler:
             job.end()
             done = self._streams.event()
             done.record(self._exit)
+        self._queued.append(
+            _Queued(done, job.extents, [job.temporaries, job.tensors, job.originals])
+        )
+        job.work.finish(done=done)
+
+    @contextlib.contextmanager
+    def _fatal(self, job: Job) -> Iterator[None]:
+        """A rank that went on, say after running out of memory, would be one call ahead."""
+        try:
+            yield
         except BaseException as error:
             self._unfinished, self._error = None, error
             self._transport.abort()
             job.work.finish(error)
             raise
-        self._queued.append(
-            _Queued(done, job.extents, [job.temporaries, job.tensors, job.originals])
-        )
-        job.work.finish(done=done)

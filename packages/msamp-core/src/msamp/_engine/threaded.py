@@ -130,6 +130,8 @@ class ThreadScheduler:
         if started:
             started[-1].start_chunks()
         while queued and self._idle:
+            if started and queued[0].plan.is_uncompressed:  # Making its group would wait.
+                return
             if any(overlaps.collide(queued[0].extents, each.job.extents) for each in started):
                 return
             started.append(Pipeline(queued[0], self._transport, self._idle))

@@ -63,7 +63,8 @@ def subgroup(
 def when_ended(group: ProcessGroup, end: Callable[[bool], None]) -> None:
     """Call `end(aborted)` once `group` is destroyed, aborted or freed, or else at exit.
 
-    torch has no hook for that. But it lets go of the group's store in the first two cases.
+    torch has no hook for that. But it lets go of the group's store in the first two cases. Only
+    the first is orderly: after a crash, a shutdown could wait for ranks that wait for this one.
     """
     owners: list[object] = [group]
     if group in c10d._world.pg_map:
@@ -74,7 +75,7 @@ def when_ended(group: ProcessGroup, end: Callable[[bool], None]) -> None:
         for finalizer in finalizers:
             finalizer.detach()
         if ends:
-            ends.pop()(is_called_by("_abort_process_group"))
+            ends.pop()(not is_called_by("destroy_process_group"))
 
     finalizers = [weakref.finalize(owner, notice) for owner in owners]
 

@@ -41,6 +41,8 @@ class Cut(NamedTuple):
     owner: int = 0
     in_every_shard: bool = False
     """Each shard has all of the spans, as in FSDP2."""
+    may_be_short: bool = False
+    """A rank's tensor for its shard may leave out the padding at the end."""
 
 
 WHOLE = Cut()
@@ -101,6 +103,7 @@ class Shards:
                 for span, reason in zip(spans, reasons, strict=True)
             ),
             max(shard_numel, 1),
+            may_be_short=True,
         )
 
     def pieces(self) -> list[Piece]:

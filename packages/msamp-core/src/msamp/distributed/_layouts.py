@@ -91,7 +91,7 @@ def sharded(context: Context, cuts: Sequence[Cut], shards: Sequence[int], gather
         )
     ends = (*shard, *whole) if gathers else (*whole, *shard)
     names = ("source", "source_at", "source_type", "target", "target_at", "target_type")
-    dense = None if kept else _dense_shards(context, cuts, shards)
+    dense = None if kept else _dense_shards(context, cuts, shards, found)
     dense = dense if gathers or dense is None else (dense[1], dense[0])
     return _layout(context, pieces._replace(**dict(zip(names, ends, strict=True))), reasons, dense)
 
@@ -236,18 +236,23 @@ def _check_shards(
 
 
 def _dense_shards(
-    context: Context, cuts: Sequence[Cut], shards: Sequence[int]
+    context: Context, cuts: Sequence[Cut], shards: Sequence[int], found: _Found
 ) -> tuple[Region, Region] | None:
-    """Return this rank's shard and the whole, if there is one tensor of equal shards."""
+    """Return this rank's shard and the whole, if there is one tensor of equal shards.
+
+    All ranks must answer alike, so the length of this rank's own tensor does not count.
+    """
     (dtype, numel), length = context.signature[0], cuts[0].shard_numel
     if len(cuts) > 1 or numel != length * context.ranks:
         return None
+    nbytes, whole = length * dtype.itemsize, _whole(context, 0)
     if shards[0] == 0:
-        nbytes = length * dtype.itemsize
-        own = Region(FIRST_TENSOR, nbytes * context.rank, nbytes * (context.rank + 1))
-        return own, _whole(context, 0)
-    fits = context.signature[shards[0]] == (dtype, length)
-    return (_whole(context, shards[0]), _whole(context, 0)) if fits else None
+        return Region(FIRST_TENSOR, nbytes * context.rank, nbytes * (context.rank + 1)), whole
+    full = (
+        not cuts[0].may_be_short or (found.in_shard + found.numel == length).sum() == context.ranks
+    )
+    fits = full and context.signature[shards[0]][0] == dtype
+    return (Region(FIRST_TENSOR + shards[0], 0, nbytes), whole) if fits else None
 
 
 def _whole(context: Context, index: int) -> Region:

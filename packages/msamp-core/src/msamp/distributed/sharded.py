@@ -5,7 +5,8 @@ and each goes exact or as FP8 by its own size. So a tensor's result does not dep
 share its call, and a run resumes to the bit even if the framework groups them differently.
 
 The `_flat` forms take whole tensors and their `Shards`. Prefer them: a list for each rank costs the
-host time for every rank and tensor.
+host time for every rank and tensor. All ranks must give their shards in the same way: in place, or
+in tensors of one dtype.
 
 `exact` has, in each tensor's place, None for FP8 or the reason why it travels exact.
 `kind` names the traffic in `msamp.stats()`. Stochastic rounding depends on `seed`, which by default
@@ -50,6 +51,7 @@ def all_reduce(
 ) -> Work | None:
     """Reduce each of `tensors` in place."""
     call = make_call("sharded.all_reduce", group, recipe, async_op, kind, seed)
+    tensors = list(tensors)
     cuts = _owned(call, [tensors], None if exact is None else [exact])
     return _lists.all_reduce(call, tensors, op, cuts)
 

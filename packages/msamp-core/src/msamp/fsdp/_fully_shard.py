@@ -134,8 +134,9 @@ class _AllGather(_Collective):
                 start += length
         cut = Cut(tuple(spans), width, in_every_shard=True)
         wholes, shards, cuts = zip((output_tensor, None, cut), *apart, strict=True)
-        # As a Work, a prefetch overlaps with compute on the CPU, and with the next one on a GPU.
-        call = self._calls.weights(group, async_op=True)
+        # On the CPU a prefetch overlaps compute only as a Work. On a GPU, FSDP would then put the
+        # next unit's copy-in after this one's copy-out.
+        call = self._calls.weights(group, async_op or output_tensor.is_cpu)
         held = [*kept, *(s for s in shards if s is not None)]  # Made on the copy-in stream.
         return _lists.all_gather(call, wholes, shards, cuts, kept=kept, held=held)
 

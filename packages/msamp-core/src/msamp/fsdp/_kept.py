@@ -68,6 +68,8 @@ class KeptWeight:
             kernels = backends.backend(device)
             decode = _decoder(kernels, self._codec, self._numel, ranks, self._dtype, device)
             decode(kernels.bind([*[None] * FIRST_TENSOR, values], device), payloads.detach(), None)
+        elif values.is_cuda:  # They were made on the stream that gathers.
+            values.record_stream(torch.cuda.current_stream(values.device))
         return values[: self._shape.numel()].view(self._shape)
 
 

@@ -3,6 +3,7 @@
 A weight is [out, in], of any strides.
 """
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -136,7 +137,9 @@ def _product(left: Scaled, right: Tensor, columns: int, dtype: torch.dtype) -> T
     # A GPU wants the left matrix by rows and the right one by columns.
     by_rows, by_columns = codes.contiguous(), right.t().contiguous().t()
     wide = dtype if dtype == torch.bfloat16 else torch.float32  # float16 could overflow.
-    product = torch._scaled_mm(by_rows, by_columns, one, one, out_dtype=wide)
+    autocasts = _autocast_dtype(codes) is not None  # On a CPU, that would reach inside the matmul.
+    with torch.autocast(codes.device.type, enabled=False) if autocasts else nullcontext():
+        product = torch._scaled_mm(by_rows, by_columns, one, one, out_dtype=wide)
     return product[: len(scales), :columns] * scales
 
 

@@ -100,8 +100,7 @@ class LBAdam(Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        for each in self.state.values():
-            _state.flatten(each)
+        self.state.update({parameter: _state.held(each) for parameter, each in self.state.items()})
 
     def stock_state_dict(self) -> StateDict:
         """Return a state that torch's Adam or AdamW loads, with the moments in float32."""
@@ -148,10 +147,8 @@ class LBAdam(Optimizer):
         _state.put(state, name, new, _shards.local(parameter))
 
     def _update(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
-        state = self.state[parameter]
-        if not state:
-            state.update(_state.fresh(parameter, group))
-        _state.flatten(state)
+        state = _state.held(self.state[parameter] or _state.fresh(parameter, group))
+        self.state[parameter] = state
         step = int(state["step"]) + 1
         local = _shards.local(parameter)
         values = local.contiguous()

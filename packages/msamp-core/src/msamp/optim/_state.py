@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import register_pytree_node
 
 from msamp._kernels import adam, moments
 from msamp._kernels.moments import Moment
@@ -28,9 +29,26 @@ _READ = {"exp_avg": moments.read_first, "exp_avg_sq": moments.read_second}
 _WRITE = {"exp_avg": moments.write_first, "exp_avg_sq": moments.write_second}
 
 
+class State(dict[str, Any]):
+    """A state in `optimizer.state`. Reading "exp_avg" gives the codes and scales, as in 0.1."""
+
+    def __missing__(self, key: str) -> Any:
+        return saved(self)[key]
+
+    def __reduce__(self) -> Any:
+        return dict, (dict(self),)
+
+
+register_pytree_node(
+    State,
+    lambda state: (list(state.values()), list(state)),
+    lambda values, keys: State(zip(keys, values, strict=True)),
+)
+
+
 def fresh(parameter: Tensor, group: Mapping[str, Any]) -> dict[str, Any]:
     """Return the state before the first step."""
-    local, state = _shards.local(parameter), {"step": _counter(0)}
+    local, state = _shards.local(parameter), State(step=_counter(0))
     for name in NAMES:
         put(state, name, moments.zeros(local.numel(), storage(group, name), local.device), local)
     return state
@@ -44,11 +62,16 @@ def moment(state: Mapping[str, Any], name: str) -> Moment:
     return Moment(**entry) if isinstance(entry, dict) else Moment(entry.view(-1), None)
 
 
-def flatten(state: dict[str, Any]) -> None:
-    """A pickle of release 0.1 and ZeroRedundancyOptimizer put a state here as it was saved."""
+def held(given: dict[str, Any]) -> State:
+    """Return a state as the optimizer holds it, sharing its memory.
+
+    Unpickling and ZeroRedundancyOptimizer put one there as it was saved.
+    """
+    state = given if isinstance(given, State) else State(given)
     for name in NAMES:
         if isinstance(state.get(name), dict):
             state |= {f"{name}_{part}": tensor for part, tensor in state.pop(name).items()}
+    return state
 
 
 def put(state: dict[str, Any], name: str, new: Moment, local: Tensor) -> None:
@@ -86,7 +109,7 @@ def with_real_moments(state: Mapping[str, Any], parameter: Tensor) -> dict[str, 
 
 def loaded(given: Mapping[str, Any], parameter: Tensor, group: Mapping[str, Any]) -> dict[str, Any]:
     """Return a copy of a low-bit or stock state, stored as `group` asks."""
-    state = saved(given) | {name: given[name] for name in NAMES if name in given}
+    state = State(saved(given) | {name: given[name] for name in NAMES if name in given})
     step = state.get("step", group.get("step"))  # Some fused Adams count steps by group.
     if step is None or not all(name in state for name in NAMES):
         raise ValueError(

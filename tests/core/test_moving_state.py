@@ -1,0 +1,151 @@
+"""Optimizer state goes where the model goes: between wrappers, formats and devices."""
+
+import itertools
+import pickle
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from checks import assert_same_bits, error, largest, normal
+from torch import nn
+from torch.distributed.checkpoint import state_dict as states
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_leaves
+
+from msamp.optim import LBAdamW
+
+WRAPPERS = {
+    "plain": lambda model: model,
+    "ddp": DistributedDataParallel,
+    "fsdp1": lambda model: FullyShardedDataParallel(model, device_id="cpu", use_orig_params=True),
+    "flat": lambda model: FullyShardedDataParallel(model, device_id="cpu"),
+    "fsdp2": lambda model: fully_shard(model, mesh=dist.init_device_mesh("cpu", (2,))),
+}
+FULL = states.StateDictOptions(full_state_dict=True)
+
+
+def made(wrapper="plain", kind=LBAdamW):
+    torch.manual_seed(0)
+    model = WRAPPERS[wrapper](nn.Sequential(nn.Linear(50, 31), nn.Tanh(), nn.Linear(31, 6)))
+    return model, kind(model.parameters(), lr=0.01)
+
+
+def train(model, optimizer, steps):
+    for step in steps:
+        model(normal(4, 50, seed=step)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model, optimizer
+
+
+def checkpoint(model, optimizer, options=None):
+    both = states.get_state_dict(model, optimizer, options=options)
+    return dict(zip(("model_state_dict", "optim_state_dict"), both, strict=True))
+
+
+def next_update(model, optimizer):
+    def weights():
+        found = states.get_model_state_dict(model, options=FULL)
+        return torch.cat([value.flatten() for value in found.values()])
+
+    before = weights()
+    train(model, optimizer, [9])
+    return weights() - before
+
+
+def _moved(source, kind, folder):
+    saver = train(*made(source, kind), range(5))
+    dcp.save(checkpoint(*saver), checkpoint_id=folder)
+    whole = pickle.dumps(checkpoint(*saver, FULL))
+    expected, errors = next_update(*saver), []
+    for target, is_full in itertools.product(WRAPPERS, (False, True)):
+        loader = made(target)
+        state = pickle.loads(whole) if is_full else checkpoint(*loader)
+        if not is_full:  # A stock checkpoint lacks this optimizer's own settings.
+            planner = dcp.DefaultLoadPlanner(allow_partial_load=kind is not LBAdamW)
+            dcp.load(state, checkpoint_id=folder, planner=planner)
+        states.set_state_dict(*loader, **state, options=FULL if is_full else None)
+        errors.append(error(next_update(*loader), expected))
+        assert all("exp_avg_codes" in state for state in loader[1].state.values())
+    return largest(errors)
+
+
+@pytest.mark.parametrize("source", WRAPPERS)
+@pytest.mark.parametrize(("kind", "bound"), [(LBAdamW, 1e-3), (torch.optim.AdamW, 0.03)])
+def test_a_checkpoint_loads_under_every_other_wrapper(ranks, tmp_path, source, kind, bound):
+    assert largest(ranks(2).run(_moved, source, kind, tmp_path)) < bound
+
+
+def _from_low_bit():
+    saver = train(*made(), range(5))
+    saved = pickle.dumps((saver[0].state_dict(), saver[1].state_dict()))
+    weights, state = pickle.loads(saved)
+    assert state["state"][0]["exp_avg"]["codes"].dtype == torch.uint8
+    model, optimizer = made("fsdp2")
+    states.set_model_state_dict(model, weights, options=FULL)
+    optimizer.load_state_dict(state)
+    assert error(next_update(model, optimizer), next_update(*saver)) < 1e-3
+    with pytest.raises(ValueError, match="stock_state_dict"):
+        made("fsdp1")[1].load_state_dict(state)
+
+
+def test_a_plain_low_bit_state_loads_under_fsdp2_and_fsdp1_names_the_way(ranks):
+    ranks(2).run(_from_low_bit)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_of_codes_is_never_loaded_as_zeros_in_silence(tmp_path):
+    """Release 0.1.1 wrote those for an unsharded model."""
+    saver = train(*made(), range(5))
+    old = checkpoint(*saver)
+    names = [name for name, _ in saver[0].named_parameters()]
+    low_bit = saver[1].state_dict()["state"].values()
+    old["optim_state_dict"]["state"] = dict(zip(names, low_bit, strict=True))
+    dcp.save(old, checkpoint_id=tmp_path)
+
+    state = checkpoint(*(loader := made()))
+    dcp.load(state, checkpoint_id=tmp_path, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+    with pytest.warns(UserWarning, match="moments are all zero.*dcp_to_torch_save"):
+        states.set_state_dict(*loader, **state)
+    dcp_to_torch_save(tmp_path, tmp_path / "whole.pt")
+    states.set_state_dict(*(loader := made()), **torch.load(tmp_path / "whole.pt"))
+    assert_same_bits(next_update(*loader), next_update(*saver))
+
+
+@pytest.mark.parametrize("pickled", [False, True])
+def test_the_usual_offload_loop_moves_all_the_state(pickled):
+    def move(to):
+        for state in optimizer.state.values():
+            for key, value in state.items():
+                if torch.is_tensor(value):
+                    state[key] = to(value)
+
+    model, optimizer = train(*made(), range(2))
+    if pickled:  # As release 0.1.1 held it.
+        saved = optimizer.state_dict()["state"].values()
+        optimizer.state.update(zip(model.parameters(), saved, strict=True))
+        model, optimizer = pickle.loads(pickle.dumps((model, optimizer)))
+    move(torch.clone)
+    assert_same_bits(next_update(model, optimizer), next_update(*train(*made(), range(2))))
+    move(lambda value: value.to("meta"))
+    assert [leaf.is_meta for leaf in tree_leaves(list(optimizer.state.values()))] == [True] * 20
+
+
+def _zero_redundancy():
+    def build():
+        return made("ddp", lambda weights, lr: ZeroRedundancyOptimizer(weights, LBAdamW, lr=lr))
+
+    saver, loader = train(*build(), range(3)), build()
+    saver[1].consolidate_state_dict(0)
+    dist.broadcast_object_list(box := [None if dist.get_rank() else saver[1].state_dict()])
+    loader[0].load_state_dict(saver[0].state_dict())
+    loader[1].load_state_dict(pickle.loads(pickle.dumps(box[0])))
+    assert_same_bits(next_update(*loader), next_update(*saver))
+
+
+def test_zero_redundancy_optimizer_resumes(ranks):
+    ranks(2).run(_zero_redundancy)
