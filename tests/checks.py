@@ -25,6 +25,12 @@ def error(got, expected):
     return largest([(got - expected).norm() / expected.norm().clamp(min=1e-300)])
 
 
+def without_tables(traffic, nbytes):
+    """One kind's `stats()`, less the embeddings and heads that went exact at `nbytes` a value."""
+    tables = nbytes * sum(traffic["exact"].get(why, 0) for why in ("embedding", "output head"))
+    return traffic | {key: traffic[key] - tables for key in ("bytes_sent", "bytes_if_exact")}
+
+
 def normal(*shape, seed=0, dtype=torch.float32):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
 

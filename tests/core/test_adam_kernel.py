@@ -32,10 +32,10 @@ def _run(step, gradients, dtype, storage, factors=FACTORS):
     return [parameter, *(tensor for moment in state for tensor in moment if tensor is not None)]
 
 
-def _assert_agree(*args):
+def _assert_agree(*args, finite=True):
     got, expected = _run(native.adam_step, *args), _run(reference.adam_step, *args)
     for ours, theirs in zip(got, expected, strict=True):
-        assert_same_bits(ours, theirs)
+        assert_same_bits(ours, theirs, finite=finite)
 
 
 @pytest.fixture(params=native.INSTRUCTION_SETS)
@@ -60,7 +60,7 @@ def test_native_matches_the_reference_after_an_overflow(dtype, storage):
     gradients = [normal(777, seed=seed) for seed in range(3)]
     gradients[1][[3, 200, 400, 776]] = torch.tensor([torch.inf, torch.nan, 3.3e38, -torch.inf])
     gradients[1].view(torch.int32)[600] = -1  # A NaN that random bits would carry over into zero.
-    _assert_agree(gradients, dtype, storage)
+    _assert_agree(gradients, dtype, storage, finite=False)
     parameter = _run(native.adam_step, gradients, dtype, storage)[0]
     assert parameter[[3, 200, 600, 776]].isnan().all()
     assert parameter[256:384].isfinite().all()

@@ -60,7 +60,7 @@ def test_all_256_codes_decode_as_in_ml_dtypes(backend, format, dtype):
     out = torch.empty(256, dtype=dtype)
     codec.decode(Coded(codes, torch.ones(1), format, None), out)
     expected = codes.numpy().view(ORACLES[format.name]).astype(np.float32)
-    assert_same_bits(out, torch.from_numpy(expected).to(dtype))
+    assert_same_bits(out, torch.from_numpy(expected).to(dtype), finite=False)
 
 
 def test_back_ends_agree_bit_for_bit(backend, use_backend):
@@ -71,7 +71,7 @@ def test_back_ends_agree_bit_for_bit(backend, use_backend):
         results = run_every_kernel(case)
         use_backend("torch")
         for got, expected in zip(results, run_every_kernel(case), strict=True):
-            assert_same_bits(got, expected)
+            assert_same_bits(got, expected, finite=False)
 
 
 @each_dtype

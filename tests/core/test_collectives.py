@@ -221,7 +221,7 @@ def _exact():
     for op, pick in [(ReduceOp.MAX, torch.amax), (ReduceOp.MIN, torch.amin)]:
         x = inputs[rank].clone()
         md.all_reduce(x, op)
-        assert_same_bits(x, pick(torch.stack(inputs), dim=0))
+        assert_same_bits(x, pick(torch.stack(inputs), dim=0), finite=False)
     for inputs in (
         [(x * 1e15).long() for x in of_each_rank(3000)],
         [x.double() for x in of_each_rank(3000)],

@@ -6,7 +6,7 @@ import fsdp_runs as runs
 import pytest
 import torch
 import torch.distributed as dist
-from checks import ONE_ROUNDING, TWO_ROUNDINGS, assert_replicated, error, normal
+from checks import ONE_ROUNDING, TWO_ROUNDINGS, assert_replicated, error, normal, without_tables
 from schedules import schedule
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
@@ -88,7 +88,10 @@ def _by_columns(parameter):
     ],
 )
 def test_fsdps_options_work(ranks, generation, options):
-    _assert_close_and_fp8(ranks(2).run(_compare, generation, **options))
+    results = ranks(2).run(_compare, generation, **options)
+    for _, traffic in results:
+        traffic["fsdp_weights"] = without_tables(traffic["fsdp_weights"], 4)
+    _assert_close_and_fp8(results)
 
 
 @pytest.mark.parametrize(

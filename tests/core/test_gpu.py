@@ -133,11 +133,13 @@ def _dropped(kind):
         def post(self, transfer, *buffers):
             return () if transfer.kind == self.drops else super().post(transfer, *buffers)
 
-    x = normal(4 * 20_001, seed=dist.get_rank())
-    with on_the_reference():
-        expected = all_six(x).values()
     with gpu_group(kind) as (device, group):
-        for dropped in (None, "reduce_scatter", "all_to_all", "all_gather", "broadcast"):
+        kinds = (None, "reduce_scatter", "all_to_all", "all_gather", "broadcast")
+        for index, dropped in enumerate(kinds):
+            # New values each time, since new scratch can hold the last call's messages.
+            x = normal(4 * 20_001, seed=10 * index + dist.get_rank())
+            with on_the_reference():
+                expected = all_six(x).values()
             transport = Lossy(group, device)
             with schedule("collectives", None, group, device, transport=transport) as channel:
                 channel.topology()

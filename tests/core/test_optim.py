@@ -143,8 +143,7 @@ def test_bfloat16_parameters_follow_updates_smaller_than_their_spacing():
 
 def test_the_state_takes_at_most_3_1_bytes_a_parameter():
     parameter, optimizer = _stepped(LBAdamW, normal(100, 101), [normal(100, 101)])
-    step, first, second = optimizer.state[parameter].values()
-    tensors = [step, *first.values(), *second.values()]
+    tensors = optimizer.state[parameter].values()
     assert 3 < sum(t.untyped_storage().nbytes() for t in tensors) / parameter.numel() <= 3.1
 
 

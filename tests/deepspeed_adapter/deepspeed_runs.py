@@ -6,7 +6,7 @@ import os
 
 import torch
 import torch.distributed as dist
-from checks import assert_replicated, normal
+from checks import assert_replicated, normal, without_tables
 from torch import nn
 
 import msamp
@@ -155,9 +155,9 @@ def share_sent(kind, itemsize=2):
 
     The embeddings that are gathered exactly, at `itemsize` bytes a value, count on neither side.
     """
-    traffic = msamp.stats()[f"deepspeed_{kind}"]
-    tables = traffic["exact"].get("embedding", 0) * itemsize * (dist.get_world_size() - 1)
-    return (traffic["bytes_sent"] - tables) / (traffic["bytes_if_exact"] - tables)
+    nbytes = itemsize * (dist.get_world_size() - 1)
+    traffic = without_tables(msamp.stats()[f"deepspeed_{kind}"], nbytes)
+    return traffic["bytes_sent"] / traffic["bytes_if_exact"]
 
 
 def has_low_bit_state(engine):

@@ -53,7 +53,7 @@ def _excluded(stage, **settings):
     [
         *((stage, {"dtype": "fp32"}) for stage in range(4)),
         (2, {"dtype": "fp32", "zero": {"contiguous_gradients": False}}),
-        (1, {"data_types": {"grad_accum_dtype": "fp32"}}),
+        (1, {"data_types": {"grad_accum_dtype": "fp32"}, "communication_data_type": "fp32"}),
     ],
 )
 def test_an_excluded_gradient_is_exact_on_every_path(ranks, stage, settings):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from checks import ONE_ROUNDING, TWO_ROUNDINGS, assert_same_bits, error, largest
+from checks import ONE_ROUNDING, TWO_ROUNDINGS, assert_same_bits, error, largest, without_tables
 from megatron_runs import OVERLAPPED, SHARDED, Run, layout
 
 import msamp
@@ -103,6 +103,7 @@ def test_gradients_track_stock_and_replicas_stay_identical(ranks, case):
         assert losses[0] is None or losses[-1] < losses[0]
         assert set(traffic) == kinds
         for kind in traffic.values():
+            kind = without_tables(kind, settings.get("dtype", torch.float32).itemsize)
             assert 0 < kind["bytes_sent"] <= 0.55 * kind["bytes_if_exact"]
 
 

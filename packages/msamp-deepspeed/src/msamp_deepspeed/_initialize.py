@@ -129,10 +129,10 @@ def _enable(engine: Any, section: _config.Section, decisions: Decisions) -> None
     _gradients.enable(engine, reducer)
     if section.level == 3 and stage == 3:
         _sharded_weights.enable(engine, section.recipe, decisions)
-        parts.append("linear weights as FP8, except heads, routers and persistent ones")
+        parts.append("weights as FP8 where msamp.decisions(model) says so")
     elif section.level == 3 and stage:
         _flat_weights.gather_differences(engine, reducer)
-        parts.append("linear weights as FP8 differences, except heads and routers")
+        parts.append("weights as FP8 differences where msamp.decisions(model) says so")
     if steps and _internals.is_flat(optimizer):
         _flat_weights.keep_ties(engine)
     if section.gemm is not False:
