@@ -1,6 +1,7 @@
 """Gradients that are summed over many backward passes, and error feedback after a spike."""
 
 import contextlib
+import warnings
 
 import fsdp_runs as runs
 import pytest
@@ -88,6 +89,53 @@ SCHEDULES = {
 )
 def test_ddp_does_not_round_its_running_sum_again(ranks, options):
     assert all(0 < found < 0.05 for found in ranks(2).run(_ddp, **options))
+
+
+def _with_small_parameters_first(case):
+    """A backward pass reaches a bias first, or on one rank nothing else."""
+    found, rank = [], dist.get_rank()
+    for state in (None, FP8HookState()):
+        torch.manual_seed(0)
+        layers = nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64))
+        layers.forward = lambda x, layers=layers: layers[1](x if len(x) == 1 else layers[0](x))
+        model = DistributedDataParallel(
+            layers, gradient_as_bucket_view=True, find_unused_parameters=True
+        )
+        if state:
+            model.register_comm_hook(state, fp8_compress_hook)
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
+            for index in range(MICRO_BATCHES):
+                rows = 1 if case == "skips" and (rank, index) == (0, 40) else 32
+                x = normal(rows, 64, seed=2 * index + rank)
+                (model(x) - x).square().mean().backward()
+                if case == "all clip" or (case == "one logs" and rank == 0):
+                    nn.utils.clip_grad_norm_(model.parameters(), 1e9)
+        found.append(layers[0].weight.grad)
+    assert_replicated(found[1])
+    assert error(found[1], found[0]) < 0.05
+    return any("no_sync" in str(each.message) for each in said)
+
+
+@pytest.mark.parametrize(
+    ("case", "warned"),
+    [("", [0, 0]), ("skips", [0, 0]), ("one logs", [1, 0]), ("all clip", [1, 1])],
+)
+def test_all_ranks_take_out_the_same_sums(ranks, case, warned):
+    assert ranks(2).run(_with_small_parameters_first, case) == warned
+
+
+def _joined():
+    model = under_ddp(FP8HookState())
+    with model.join():
+        accumulate(model, 3 + 2 * dist.get_rank())
+    model.zero_grad()
+    accumulate(model, 8), accumulate(stock := under_ddp(None), 8)
+    return largest(map(error, weights_gradients(model), weights_gradients(stock)))
+
+
+def test_a_rank_may_run_out_of_micro_batches(ranks):
+    assert largest(ranks(2).run(_joined)) < 0.05
 
 
 def _fsdp(generation, **options):

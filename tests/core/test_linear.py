@@ -138,7 +138,21 @@ def test_a_recomputed_forward_chooses_as_the_first_did(with_fp8_matmuls):
             layer(x)  # An evaluation.
         outputs = [_Recomputed.apply(layer, first_forward, x) for _ in range(2)]
         for output in outputs:
-            output.sum().backward()
+            output.sum().backward(retain_graph=True)
+        outputs[0].sum().backward()
+        layer.weight.detach().mul_(0.9)  # A step.
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_compiling_one_layer_does_not_change_anothers_recomputation(
+    with_fp8_matmuls, use_reentrant
+):
+    first, second, x = FP8Linear(32, 32), FP8Linear(32, 16), normal(8, 32).requires_grad_()
+    compiled = torch.compile(second, backend="eager")
+    compiled(checkpoint(first, x, use_reentrant=use_reentrant)).sum().backward()
+    got, x.grad = x.grad, None
+    compiled(first(x)).sum().backward()
+    assert_same_bits(got, x.grad)
 
 
 @pytest.mark.parametrize("use_reentrant", [False, True])

@@ -80,6 +80,33 @@ def test_a_checkpoint_loads_under_every_other_wrapper(ranks, tmp_path, source, k
     assert largest(ranks(2).run(_moved, source, kind, tmp_path)) < bound
 
 
+def _flattened(wrapper):
+    options = states.StateDictOptions(flatten_optimizer_state_dict=True)
+    saver, loader = train(*made(wrapper), range(5)), made(wrapper)
+    states.set_state_dict(*loader, **checkpoint(*saver, options), options=options)
+    assert_same_bits(next_update(*loader), next_update(*saver))
+
+
+@pytest.mark.parametrize("wrapper", ["plain", "fsdp2"])
+def test_a_flattened_state_dict_loads(ranks, wrapper):
+    ranks(2).run(_flattened, wrapper)
+
+
+def _in_place(wrapper, folder):
+    saver, new, used = train(*made(wrapper), range(5)), made(wrapper), train(*made(wrapper), [0, 1])
+    dcp.save(checkpoint(*saver), checkpoint_id=folder)
+    for loader in (new, used):
+        dcp.load(checkpoint(*loader), checkpoint_id=folder)
+    assert_same_bits(next_update(*new), next_update(*saver))
+    with pytest.raises(RuntimeError, match="pass it to set_state_dict"):
+        used[1].step()
+
+
+@pytest.mark.parametrize("wrapper", ["plain", "fsdp2"])
+def test_a_load_without_set_state_dict_works_or_raises(ranks, tmp_path, wrapper):
+    ranks(2).run(_in_place, wrapper, tmp_path)
+
+
 def _from_low_bit():
     saver = train(*made(), range(5))
     saved = pickle.dumps((saver[0].state_dict(), saver[1].state_dict()))

@@ -1,7 +1,9 @@
 """O2's bfloat16 weights: what would lose their small updates works, or stops or warns."""
 
 import copy
+import gc
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -151,6 +153,26 @@ def test_changes_that_cannot_work_are_named():
     model.model.embed_tokens.weight = model.lm_head.weight
     with pytest.warns(UserWarning, match=f"embed_tokens has got a bfloat16.*{REMEDY}"):
         model(TOKENS)
+
+
+def test_a_layer_changed_afterwards_is_followed_under_torch_compile():
+    model, _ = msamp.initialize(mlp(), opt_level="O2")
+    model[2] = nn.Linear(32, 4, dtype=torch.bfloat16)
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    assert_same_bits(compiled(normal(4, 16)), model(normal(4, 16)))
+
+
+def test_functional_calls_raise_no_alarm_and_the_model_can_be_freed():
+    model = mlp()
+    _, optimizer = msamp.initialize(model, torch.optim.AdamW(model.parameters()), "O2")
+    others = {name: parameter * 2 for name, parameter in model.named_parameters()}
+    torch.func.functional_call(model, others, normal(4, 16)).sum().backward()
+    optimizer.step()
+    model[1].root = [model]
+    alive = weakref.ref(model)
+    del model, optimizer, others, _
+    gc.collect()
+    assert alive() is None
 
 
 def _scaled_step(keep_dtype):

@@ -67,9 +67,24 @@ def blocks():
         (module(head=nn.Sequential(linear(), linear()), body=linear()), ["head.0", "head.1"]),
         (module(gate=linear(), experts=blocks()), ["gate"]),
         (module(router=module(dense=linear()), mlp=linear()), ["router.dense"]),
+        (module(tokens=nn.Embedding(50, 8), out=linear(50), score=linear()), ["out", "score"]),
+        (
+            module(value_head=linear(), mtp_heads=nn.Sequential(linear())),
+            ["value_head", "mtp_heads.0"],
+        ),
         (nn.Sequential(linear(), linear()), []),
     ],
-    ids=["last", "widest", "classifier", "named", "gate", "router", "part of a model"],
+    ids=[
+        "last",
+        "widest",
+        "classifier",
+        "named",
+        "gate",
+        "router",
+        "two",
+        "suffixes",
+        "part of a model",
+    ],
 )
 def test_heads_and_routers_are_found_by_name_or_by_place(model, exact):
     found = {name.removesuffix(".weight") for name, reason in reasons(model).items() if reason}

@@ -17,16 +17,17 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from msamp._engine.guards import runs_while_compiling
 from msamp.nn import _replace
 from msamp.optim import LBAdam
 
 _REMEDY = "pass keep_dtype=True to msamp.initialize, which gives low-bit Adam with float32 weights"
 _MOST_MICRO_BATCHES = 100
-_MARK = "_msamp_narrowed"
+_MARK, _LAYOUT = "_msamp_narrowed", "_msamp_layout"
 
 _weights = WeakIdKeyDictionary()
 """Each narrowed weight's `_Accumulation`."""
-_layouts: weakref.WeakKeyDictionary[nn.Module, "_Layout"] = weakref.WeakKeyDictionary()
+_models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _steps = 0
 
 
@@ -39,7 +40,7 @@ def watch(model: nn.Module, layers: Iterable[nn.Module]) -> None:
         if layers and hook not in module._forward_pre_hooks.values():
             module.register_forward_pre_hook(hook)
     if layers:
-        _layouts[model] = _Layout(model)
+        vars(model)[_LAYOUT] = _Layout(model)
 
 
 class _Mark:
@@ -81,20 +82,29 @@ class _Layout:
 
     def __init__(self, model: nn.Module) -> None:
         _hook_optimizers()
+        _models.add(model)
         self._slots = [
             (holder, name, id(value))
             for module in model.modules()
             for holder in (module._modules, module._parameters)
             for name, value in holder.items()
         ]
-        self.bfloat16 = [p for p in model.parameters() if p.dtype == torch.bfloat16]
+        self.bfloat16 = _bfloat16(model.parameters())
         for layer in model.modules():
-            for weight in layer.parameters(recurse=False) if _MARK in vars(layer) else ():
-                if weight.dtype == torch.bfloat16:
+            if _MARK in vars(layer):
+                for weight in _bfloat16(layer.parameters(recurse=False)):
                     _add(weight)
+
+    def __reduce__(self) -> Any:
+        return type(None), ()  # A copy of the model makes its own.
 
     def holds(self) -> bool:
         return all(id(holder.get(name)) == known for holder, name, known in self._slots)
+
+
+def _bfloat16(parameters: Iterable[Tensor]) -> list[Tensor]:
+    """`functional_call` puts other tensors in their places."""
+    return [p for p in parameters if isinstance(p, nn.Parameter) and p.dtype == torch.bfloat16]
 
 
 def _add(weight: Tensor) -> None:
@@ -106,18 +116,31 @@ def _add(weight: Tensor) -> None:
 
 def _check_layout(model: nn.Module, args: object = ()) -> None:
     """Follow layers that were replaced, resized or tied since. They may be bfloat16 too."""
-    if torch.compiler.is_compiling() or ((old := _layouts.get(model)) and old.holds()):
+    if torch.compiler.is_compiling():
+        _check_all_layouts()
         return
-    if old is not None:
+    _follow_changes(model)
+
+
+@runs_while_compiling
+def _check_all_layouts() -> None:
+    for model in list(_models):
+        _follow_changes(model)
+
+
+def _follow_changes(model: nn.Module) -> None:
+    if (old := vars(model).get(_LAYOUT)) is not None:
+        if old.holds():
+            return
         known, present = set(old.bfloat16), set(model.parameters())
-        for weight in known - present:
+        for weight in known | present:
             if weight in _weights:
-                _weights[weight].is_retired = True
+                _weights[weight].is_retired = weight not in present
         for name, module in model.named_modules():
-            own = [p for p in module.parameters(recurse=False) if p.dtype == torch.bfloat16]
+            own = _bfloat16(module.parameters(recurse=False))
             if _MARK not in vars(module) and any(p not in known or p in _weights for p in own):
                 _adopt(name, module)
-    _layouts[model] = _Layout(model)
+    vars(model)[_LAYOUT] = _Layout(model)
 
 
 def _adopt(name: str, module: nn.Module) -> None:
@@ -151,8 +174,7 @@ def _before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
     if torch.compiler.is_compiling() or not _weights:
         return
     _steps += 1
-    for model in list(_layouts):  # In case its own forward is never called.
-        _check_layout(model)
+    _check_all_layouts()  # In case a model's own forward is never called.
     held = (p for group in optimizer.param_groups for p in group["params"])
     narrowed = [p for p in held if p.dtype == torch.bfloat16 and p in _weights]
     if any(_weights[weight].is_retired and weight.requires_grad for weight in narrowed):

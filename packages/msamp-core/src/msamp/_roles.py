@@ -47,20 +47,23 @@ def declared_heads(model: nn.Module) -> set[nn.Module]:
 
 
 def heads(model: nn.Module) -> set[nn.Module]:
-    """Return the declared heads, or else the last linear layer outside the repeated blocks.
+    """Return the declared heads, and outside the repeated blocks all that looks like one.
 
-    One that is as wide as a vocabulary is preferred. A model without embeddings or convolutions
-    is taken for a part of one, and has no such layer.
+    That is what has a head's name or a vocabulary's width, or else the last linear layer. But a
+    model without embeddings or convolutions is taken for a part of one.
     """
     modules: list[Any] = list(model.modules())
-    declared, linears = declared_heads(model), list(filter(is_linear, modules))
-    if declared or not any(is_a(module, "Embedding", "ConvNd") for module in modules):
-        return declared
+    linears = list(filter(is_linear, modules))
+    in_blocks = {inner for block in _blocks(model) for inner in block.modules()}
     vocabularies = {m.num_embeddings for m in modules if hasattr(m, "num_embeddings")}
     wide = {layer for layer in linears if _width(layer) in vocabularies}
-    in_blocks = {inner for block in _blocks(model) for inner in block.modules()}
-    outside = [m for m in linears if m not in in_blocks or (m is linears[-1] and m in wide)]
-    return set(([layer for layer in outside if layer in wide] or outside)[-1:])
+    found = declared_heads(model) | (wide - in_blocks)
+    for name, module in named_modules(model):
+        if name.endswith(("_head", "heads", "classifier")) and module not in in_blocks:
+            found.update(module.modules())
+    if found or not any(is_a(module, "Embedding", "ConvNd") for module in modules):
+        return found
+    return set([m for m in linears if m not in in_blocks or (m is linears[-1] and m in wide)][-1:])
 
 
 def routers(model: nn.Module) -> set[nn.Module]:
@@ -84,8 +87,14 @@ def _width(layer: nn.Module) -> object:
 def _blocks(model: nn.Module) -> Iterator[nn.Module]:
     for stack in model.modules():
         if isinstance(stack, nn.ModuleList | nn.ModuleDict | nn.Sequential):
-            kinds = Counter(map(type, stack.children()))
+            kinds = Counter(map(_kind, stack.children()))
             repeats = isinstance(stack, nn.ModuleList)
             yield from (
-                m for m in stack.children() if m._modules and (repeats or kinds[type(m)] > 1)
+                m for m in stack.children() if m._modules and (repeats or kinds[_kind(m)] > 1)
             )
+
+
+def _kind(module: nn.Module) -> type:
+    """Return its class, or for one of torch's wrappers the class of what it wraps."""
+    inner = [child for name, child in module.named_children() if name in _WRAPPERS]
+    return _kind(inner[0]) if inner else type(module)

@@ -11,17 +11,20 @@ from msamp.distributed._running_sum import RunningSum
 
 class RunningSums:
     def __init__(self) -> None:
-        self._sums: dict[tuple[int, torch.dtype], RunningSum] = {}
+        self._sums: dict[tuple[int, torch.dtype], RunningSum | None] = {}
         self._are_reduced = False
 
-    def take(self, parameter: Tensor) -> Tensor | None:
-        """Return what its gradient held before this backward pass, if that was reduced."""
+    def watch(self, parameter: Tensor, is_rounded: bool) -> Tensor | None:
+        """Return what a rounded gradient held before this backward pass, if that was reduced.
+
+        Every parameter is watched, since any may be the first that a backward pass reaches.
+        """
         key = id(parameter), parameter.dtype  # A cast gives a parameter a new node.
         if key not in self._sums and _is_in_backward():
-            self._sums[key] = RunningSum(parameter)
+            self._sums[key] = RunningSum(parameter) if is_rounded else None
             # Unlike a hook on the tensor, this one is not run by `torch.autograd.grad`.
             torch.autograd.graph.get_gradient_edge(parameter).node.register_prehook(self._save)
-        return self._sums[key].take() if key in self._sums else None
+        return running.take() if (running := self._sums.get(key)) else None
 
     def see(self, bucket: dist.GradBucket) -> None:
         if _is_in_backward() and bucket.is_last():
@@ -30,7 +33,7 @@ class RunningSums:
             queue(lambda: queue(self._note_reduced))
 
     def _note_reduced(self) -> None:
-        for running in self._sums.values():
+        for running in filter(None, self._sums.values()):
             running.note_reduced()
         self._are_reduced = True
 
@@ -38,7 +41,7 @@ class RunningSums:
         """All at once: a rank may not use every parameter, but it must take out the same sums."""
         if self._are_reduced:
             self._are_reduced = False
-            for running in self._sums.values():
+            for running in filter(None, self._sums.values()):
                 running.save()
 
 

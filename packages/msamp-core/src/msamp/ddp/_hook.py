@@ -177,11 +177,11 @@ def _average(state: FP8HookState, bucket: dist.GradBucket, buffer: Tensor) -> Fu
         for start, size, index, parameter in zip(starts, sizes, indices, parameters, strict=False)
     )
     residuals, fed, earlier = {}, {}, []
-    for place, span in enumerate(spans if _lists.rounds(call, buffer) else ()):
-        if span.exact_because or span.numel < state.recipe.min_numel:
-            continue
-        running_sum = state._running_sums.take(parameters[place])
-        if running_sum is None and not state.error_feedback:
+    rounds = _lists.rounds(call, buffer)
+    for place, span in enumerate(spans):
+        rounded = rounds and not span.exact_because and span.numel >= state.recipe.min_numel
+        running_sum = state._running_sums.watch(parameters[place], rounded)
+        if not rounded or (running_sum is None and not state.error_feedback):
             continue
         gradient = buffer[span.start : span.start + span.numel]
         if running_sum is not None and not running_sum.is_complex():

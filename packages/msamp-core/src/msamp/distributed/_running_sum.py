@@ -5,6 +5,7 @@ Rounding both would round the sum anew for each micro-batch, and lose what is sm
 the sum is taken out before the reduction, and added back afterwards.
 """
 
+import warnings
 import weakref
 
 import torch
@@ -17,22 +18,34 @@ class RunningSum:
     def __init__(self, parameter: Tensor) -> None:
         self._parameter = weakref.ref(parameter)
         self._gradient: weakref.ref[Tensor] | None = None
-        self._version: int | None = None
+        self._versions: tuple[int, int] | None = None
         self._copy: Tensor | None = None
 
     def note_reduced(self) -> None:
         """All ranks now hold the same gradient."""
-        gradient = getattr(self._parameter(), "grad", None)
-        self._gradient = None if gradient is None else weakref.ref(gradient)
-        self._version = getattr(gradient, "_version", None)
+        parameter = self._parameter()
+        if parameter is not None and parameter.grad is not None:
+            self._gradient = weakref.ref(parameter.grad)
+            self._versions = parameter.grad._version, parameter._version
 
     def save(self) -> None:
-        """Before a backward pass adds to it: copy the gradient, if nothing has touched it since."""
-        gradient = self._same_gradient()
-        if gradient is not None and gradient._version == self._version and not gradient.is_sparse:
-            copy = torch.empty_like(gradient).copy_(gradient.detach())
-            self._copy = copy.as_strided((copy.numel(),), (1,))
-        self._version = None
+        """Before a backward pass adds to it: copy the gradient, if it still holds that sum."""
+        gradient, parameter = self._same_gradient(), self._parameter()
+        versions, self._versions = self._versions, None
+        if gradient is None or parameter is None or versions is None or gradient.is_sparse:
+            return
+        if gradient._version != versions[0]:
+            # All ranks must decide alike, though perhaps only one has run a clip that changes
+            # nothing. So the values decide. After a step they are not read, which would wait.
+            if parameter._version != versions[1] or not gradient.any():
+                return
+            warnings.warn(
+                "msamp: gradients were changed in place between reduced micro-batches. "
+                "Unless they still match on all ranks, replicas will diverge: use no_sync()",
+                stacklevel=1,
+            )
+        copy = torch.empty_like(gradient).copy_(gradient.detach())
+        self._copy = copy.as_strided((copy.numel(),), (1,))
 
     def take(self) -> Tensor | None:
         """Return that copy, flat in the order of memory, if there is one."""

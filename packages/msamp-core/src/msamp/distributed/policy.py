@@ -119,7 +119,8 @@ class Rule:
         if _roles.is_linear(module):
             return name.startswith("weight")
         stacked = dimensions == 3 or module in self._experts
-        return stacked and "bias" not in name and not _roles.is_a(module, "ConvNd", "Norm")
+        other = "bias" in name or _roles.is_a(module, "ConvNd", "Norm", "Parametrization")
+        return stacked and not other
 
 
 def _users(model: nn.Module) -> dict[Tensor, list[tuple[nn.Module, str]]]:

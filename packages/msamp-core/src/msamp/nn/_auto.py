@@ -6,6 +6,7 @@ Eagerly, each cast is several passes over memory, which cost more than the faste
 import functools
 import logging
 import weakref
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,31 +15,37 @@ from msamp._engine.guards import runs_while_compiling
 
 _logger = logging.getLogger("msamp")
 _compiled_on: set[torch.device] = set()
-_eager_forwards: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
-"""How many of each layer's eager forwards may yet be recomputed."""
+_eager_forwards: weakref.WeakKeyDictionary[nn.Module, tuple[int, int]] = weakref.WeakKeyDictionary()
+"""How many of a layer's eager forwards await recomputing, and its weight's version then."""
 
 
-def uses_fp8(layer: nn.Module, device: torch.device) -> bool:
-    """Activation checkpointing can recompute a compiled forward eagerly. It must choose alike."""
+def uses_fp8(layer: Any, device: torch.device) -> bool:
+    """Activation checkpointing can recompute a compiled forward eagerly. It must choose alike.
+
+    A compiled forward can leave no note, so the eager ones do.
+    """
     if torch.compiler.is_compiling():
         return _when_compiled(device)
-    if not has_fp8_matmuls(device):
+    if not has_fp8_matmuls(device) or torch.is_inference_mode_enabled():
         return False
-    pending = _eager_forwards.get(layer, 0)
-    if torch._C._current_graph_task_id() != -1:  # In backward.
-        _eager_forwards[layer] = max(pending - 1, 0)
-        return not pending and device in _compiled_on
-    # Reentrant checkpointing runs in an autograd Function, which also turns forward mode off.
-    in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-    _eager_forwards[layer] = pending + (torch.is_grad_enabled() or in_function)
+    pending, version = _eager_forwards.get(layer, (0, -1))
+    if torch._C._current_graph_task_id() != -1:  # In backward, perhaps a second one on its graph.
+        _eager_forwards[layer] = max(pending - 1, 0), version
+        return device in _compiled_on and not pending and version != layer.weight._version
+    if _is_checkpointed():
+        _eager_forwards[layer] = pending + 1, layer.weight._version
     return False
+
+
+def _is_checkpointed() -> bool:
+    """Reentrant checkpointing is an autograd Function, which turns forward mode off."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return not torch._C._is_fwd_grad_enabled() or hooks is not None
 
 
 @runs_while_compiling
 def _when_compiled(device: torch.device) -> bool:
-    if has_fp8_matmuls(device):
-        _compiled_on.add(device)
-        _eager_forwards.clear()
+    _compiled_on.add(device)
     return has_fp8_matmuls(device)
 
 

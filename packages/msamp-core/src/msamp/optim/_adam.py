@@ -74,6 +74,7 @@ class LBAdam(Optimizer):
         """Update each parameter that has a gradient. Return what `closure` returns."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
+        self._take_back()
         due = [(p, p.grad, group) for p, group in self._parameters() if p.grad is not None]
         for parameter, gradient, _ in due:  # All first, so that a refusal leaves no half step.
             if gradient.layout != torch.strided:
@@ -96,7 +97,7 @@ class LBAdam(Optimizer):
         a change: for sharded parameters, and whenever torch.distributed asks.
         """
         everywhere = _shards.is_asked_by_a_resharder()
-        return self._state_dict(lambda parameter: everywhere or _shards.is_sharded(parameter))
+        return self._state_dict(lambda p: everywhere or _shards.is_sharded(p), lends=everywhere)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -127,7 +128,9 @@ class LBAdam(Optimizer):
                 for parameter, key in zip(ours["params"], group["params"], strict=True):
                     if saved["state"].get(key):
                         states[parameter] = _state.loaded(saved["state"][key], parameter, group)
-            _state.warn_of_lost_moments(states.values())
+            for ours in self.param_groups:
+                _state.warn_of_lost_moments([states[p] for p in ours["params"] if p in states])
+            vars(self).pop("_lent", None)
             return {"state": {}, "param_groups": groups}
 
         with (
@@ -182,12 +185,33 @@ class LBAdam(Optimizer):
         state: dict[str, Any] = self.state[parameter]
         return state
 
-    def _state_dict(self, wants_real: Callable[[Tensor], bool]) -> StateDict:
+    def _take_back(self) -> None:
+        """A distributed checkpoint loads in place, which changes a stock optimizer but not us.
+
+        So copies that were lent for that, and whose step has changed since, are loaded now.
+        """
+        for parameter, (step, copy, group) in vars(self).pop("_lent", {}).items():
+            if float(copy["step"]) == step:
+                continue
+            if "exp_avg" not in copy:
+                raise RuntimeError(
+                    "a checkpoint was loaded into a copy of low-bit Adam's state, which has not "
+                    "changed the optimizer: pass it to set_state_dict or load_state_dict"
+                )
+            self.state[parameter] = _state.loaded(copy, parameter, group)
+
+    def _state_dict(self, wants_real: Callable[[Tensor], bool], lends: bool = False) -> StateDict:
+        self._take_back()
+
         def decode(_: Optimizer, saved: StateDict) -> None:
             keys = (key for group in saved["param_groups"] for key in group["params"])
-            for key, (parameter, _group) in zip(keys, self._parameters(), strict=True):
+            for key, (parameter, group) in zip(keys, self._parameters(), strict=True):
                 if (state := saved["state"].get(key)) and wants_real(parameter):
-                    saved["state"][key] = _state.with_real_moments(state, parameter)
+                    saved["state"][key] = copy = _state.with_real_moments(state, parameter)
+                    if lends:  # Only a new optimizer keeps the moments: they are not for saving.
+                        step = float(copy["step"])
+                        kept = dict(copy) if step <= 1 else {"step": copy["step"]}
+                        vars(self).setdefault("_lent", {})[parameter] = step, kept, group
                 elif state:
                     saved["state"][key] = _state.saved(state)
 

@@ -1,5 +1,6 @@
 """Sharded parameters: the optimizer works on this rank's part, and checkpoints show the whole."""
 
+import itertools
 import sys
 import traceback
 from typing import Any
@@ -13,14 +14,17 @@ def is_sharded(parameter: Tensor) -> bool:
     return marked_by_fsdp1 or _dtensor(parameter) is not None
 
 
-def is_asked_by_a_resharder() -> bool:
+def is_asked_by_a_resharder(directly: bool = False) -> bool:
     """Return whether torch's distributed checkpoint or FSDP is among the callers.
 
-    They take an optimizer's state dict as the pattern of what to read and how to cut it, and have
-    no other way to say so.
+    They take an optimizer's state as the pattern of what to read and how to cut it, and have no
+    other way to say so. `directly`: it is the last caller outside `State`.
     """
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    if directly:
+        outside = (f for f in frames if not f.f_code.co_qualname.startswith("State."))
+        frames = (frame for frame in itertools.islice(outside, 1))
     packages = ("torch.distributed.checkpoint", "torch.distributed.fsdp")
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     return any(frame.f_globals.get("__name__", "").startswith(packages) for frame in frames)
 
 

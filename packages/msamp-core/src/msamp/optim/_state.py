@@ -12,7 +12,7 @@ So code that looks for a tensor under a moment's name never mistakes codes for v
 """
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -34,6 +34,15 @@ class State(dict[str, Any]):
 
     def __missing__(self, key: str) -> Any:
         return saved(self)[key]
+
+    def __iter__(self) -> Iterator[str]:
+        """torch unflattens a checkpoint by these names, so it gets those of a state dict."""
+        names: Iterator[str] = iter(self.keys())
+        return names
+
+    def keys(self) -> Any:
+        by_torch = _shards.is_asked_by_a_resharder(directly=True)
+        return saved(self).keys() if by_torch else super().keys()
 
     def __reduce__(self) -> Any:
         return dict, (dict(self),)
@@ -91,7 +100,7 @@ def real(state: Mapping[str, Any], name: str, parameter: Tensor) -> Tensor:
 
 def saved(state: Mapping[str, Any]) -> dict[str, Any]:
     """Return the state as a state dict has it, sharing its memory."""
-    nested = dict(state)
+    nested = dict(state.items())
     for name in NAMES:
         if f"{name}_codes" in state:
             nested[name] = {part: nested.pop(f"{name}_{part}") for part in Moment._fields}
@@ -155,10 +164,14 @@ def stored(name: str, value: Any, parameter: Tensor, dtype: torch.dtype) -> Mome
     return target
 
 
-def warn_of_lost_moments(states: Iterable[Mapping[str, Any]]) -> None:
-    """A partial load can fill in the steps but not the moments. Some may well be zero."""
-    stepped = [moment(state, "exp_avg_sq").codes for state in states if state["step"] > 1]
-    if any(map(torch.numel, stepped)) and not any(c.is_meta or c.any() for c in stepped):
+def warn_of_lost_moments(states: Sequence[Mapping[str, Any]]) -> None:
+    """A partial load can fill in a group's steps but not its moments. Some may well be zero."""
+    stepped = [state for state in states if state["step"] > 1]
+    each = ([moment(state, name).codes for state in stepped] for name in NAMES)
+    if any(
+        any(map(torch.numel, codes)) and not any(c.is_meta or c.any() for c in codes)
+        for codes in each
+    ):
         warnings.warn(
             "low-bit Adam has loaded a state that has taken steps, but whose moments are all zero. "
             "If a partial load missed them, the next updates will be many times too large: convert "
