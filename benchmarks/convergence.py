@@ -1,11 +1,11 @@
-"""Trains one model at each level, on three seeds, and compares the held-out losses.
+"""Trains one model in each way, on three seeds, and compares the held-out losses.
 
     torchrun --nproc-per-node 2 benchmarks/convergence.py --plot docs/convergence.png
     torchrun --nproc-per-node 2 benchmarks/convergence.py --model distilgpt2
 
 Every run of a seed has the same initial weights and batches. The damaged control shows that the
-comparison can fail. It needs msamp-deepspeed, matplotlib for the plot, and transformers for
-distilgpt2.
+comparison can fail. `--steps 0` only evaluates. It needs msamp-deepspeed, matplotlib for the plot,
+and transformers for distilgpt2.
 """
 
 import argparse
@@ -18,35 +18,79 @@ import torch
 import torch.distributed as dist
 from convergence_tasks import TASKS, Task
 from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import msamp
-from msamp._bench import launch
+import msamp.fsdp
+from msamp._bench import hooks, launch
+from msamp.ddp import FP8HookState, fp8_compress_hook
 
 Curves = dict[str, list[dict[int, float]]]
 """For each method and seed, the held-out loss by step."""
 
-Trainer = tuple[nn.Module, Callable[[Tensor], None]]
-"""The wrapped model, and the function that takes a step from its loss."""
+Trainer = tuple[nn.Module, list[torch.optim.Optimizer], Callable[[Tensor], None]]
+"""The wrapped model, its optimizers, and the function that takes a step from its loss."""
 
 
-def with_ddp(model, optimizer, level=None, gemm=False, damaged=False) -> Trainer:
-    if level:
-        model, optimizer = msamp.initialize(model, optimizer, level, gemm=gemm)
+def adamw(model, lr):
+    return [torch.optim.AdamW(model.parameters(), lr, betas=(0.9, 0.95), fused=True)]
 
+
+def muon(model, lr):
+    """Muon takes the blocks' matrices, with updates as large as AdamW's."""
+    matrices = [p for block in blocks_of(model) for p in block.parameters() if p.dim() == 2]
+    others = nn.ParameterList(p for p in model.parameters() if p not in set(matrices))
+    options = {"weight_decay": 0.01, "adjust_lr_fn": "match_rms_adamw"}
+    return [torch.optim.Muon(matrices, lr, **options), *adamw(others, lr)]
+
+
+OPTIMIZERS = {"adamw": adamw, "muon": muon}
+
+
+def blocks_of(model):
+    return [module for module in model.modules() if type(module).__name__.endswith("Block")]
+
+
+def trainer(model, optimizers, damaged=False) -> Trainer:
     def step(loss: Tensor) -> None:
-        optimizer.zero_grad()
+        model.zero_grad()
         loss.backward()
         for parameter in model.parameters() if damaged else ():
             # What a scale that is far too large does: all but the largest values become zero.
             magnitude = parameter.grad.abs()
             parameter.grad[magnitude < magnitude.max() / 4] = 0
-        optimizer.step()
+        for optimizer in optimizers:
+            optimizer.step()
 
-    return DistributedDataParallel(model), step
+    return model, optimizers, step
 
 
-def with_deepspeed(model, optimizer, stage) -> Trainer:
+def with_ddp(model, optimize, level=None, gemm=False, damaged=False) -> Trainer:
+    optimizers = optimize(model)
+    if level:
+        model, optimizers = msamp.initialize(model, optimizers, level, gemm=gemm)
+    return trainer(DistributedDataParallel(model), optimizers, damaged)
+
+
+def with_hook(model, optimize, format=None, rank=None) -> Trainer:
+    wrapped = DistributedDataParallel(model)
+    if format:
+        wrapped.register_comm_hook(FP8HookState(recipe=msamp.Recipe(format)), fp8_compress_hook)
+    else:
+        wrapped.register_comm_hook(*hooks.power_sgd(rank))
+    return trainer(wrapped, optimize(model))
+
+
+def with_fsdp2(model, optimize, format) -> Trainer:
+    mesh = init_device_mesh(next(model.parameters()).device.type, (dist.get_world_size(),))
+    for unit in (*blocks_of(model), model):
+        fully_shard(unit, mesh=mesh)
+    return trainer(msamp.fsdp.enable_fp8(model, msamp.Recipe(format)), optimize(model))
+
+
+def with_deepspeed(model, optimize, stage) -> Trainer:
     import deepspeed
 
     from msamp import deepspeed as msamp_deepspeed
@@ -63,13 +107,14 @@ def with_deepspeed(model, optimizer, stage) -> Trainer:
         },
         "msamp": {"enabled": True, "opt_level": "O3", "gemm": False},
     }
+    (optimizer,) = optimize(model)
     engine, *_ = msamp_deepspeed.initialize(model=model, optimizer=optimizer, config=config)
 
     def step(loss: Tensor) -> None:
         engine.backward(loss)
         engine.step()
 
-    return engine, step
+    return engine, [engine.optimizer], step
 
 
 METHODS = {
@@ -79,27 +124,33 @@ METHODS = {
     "O3, ZeRO 2": partial(with_deepspeed, stage=2),
     "O3, ZeRO 3": partial(with_deepspeed, stage=3),
     "O2, FP8 matmuls": partial(with_ddp, level="O2", gemm=True),
+    "e4m3, DDP": partial(with_hook, format="e4m3"),
+    "int8, DDP": partial(with_hook, format="int8"),
+    "int8, FSDP2": partial(with_fsdp2, format="int8"),
+    "e2m1, DDP": partial(with_hook, format="e2m1"),
+    "e2m1, FSDP2": partial(with_fsdp2, format="e2m1"),
+    "PowerSGD, rank 4": partial(with_hook, rank=4),
+    "PowerSGD, rank 32": partial(with_hook, rank=32),
     "damaged control": partial(with_ddp, damaged=True),
 }
 
 
-def train(task: Task, method: str, seed: int, steps: int) -> dict[int, float]:
+def train(task: Task, method: str, optimizer: str, seed: int, steps: int) -> dict[int, float]:
     """Return the held-out loss at evenly spaced steps, the last one included."""
     torch.manual_seed(seed)
     msamp.reset_stats()
-    model = task.model()
-    optimizer = torch.optim.AdamW(model.parameters(), task.lr, betas=(0.9, 0.95), fused=True)
-    wrapped, step = METHODS[method](model, optimizer)
-    optimizer = getattr(wrapped, "optimizer", optimizer)
-    order, curve = torch.Generator().manual_seed(1000 * seed + dist.get_rank()), {}
+    optimize = partial(OPTIMIZERS[optimizer], lr=task.lr)
+    wrapped, optimizers, step = METHODS[method](task.model(), optimize)
+    order = torch.Generator().manual_seed(1000 * seed + dist.get_rank())
+    curve = {} if steps else {0: held_out_loss(task, wrapped)}
     for index in range(steps):
-        for group in optimizer.param_groups:
+        for group in (group for each in optimizers for group in each.param_groups):
             group["lr"] = task.lr * min((index + 1) / task.warm_up, 1 - index / steps)
         step(wrapped(task.batch(order)))
         if (index + 1) * task.points % steps < task.points:
             curve[index + 1] = held_out_loss(task, wrapped)
-    if method.startswith("O") and not msamp.stats():
-        raise RuntimeError(f"{method} sent no FP8")
+    if steps and method.startswith(("O", "e4m3", "int8", "e2m1")) and not msamp.stats():
+        raise RuntimeError(f"{method} rounded nothing")
     if hasattr(wrapped, "destroy"):
         wrapped.destroy()
     return curve
@@ -108,6 +159,8 @@ def train(task: Task, method: str, seed: int, steps: int) -> dict[int, float]:
 @torch.no_grad()
 def held_out_loss(task: Task, model: nn.Module) -> float:
     loss = model(task.held_out[dist.get_rank() :: dist.get_world_size()])
+    if isinstance(model, FSDPModule):  # The root stays gathered after a forward.
+        model.reshard()
     dist.all_reduce(loss)
     return loss.item() / dist.get_world_size()
 
@@ -135,8 +188,9 @@ def plot(curves: Curves, path: str) -> None:
         for method, runs in curves.items()
     }
     for method, mean in means.items():
-        losses.plot(at, mean, label=method)
-        gaps.plot(at, 100 * (mean / means["exact"] - 1))
+        style = "--" if len(losses.lines) >= 10 else "-"  # There are ten colours.
+        losses.plot(at, mean, style, label=method)
+        gaps.plot(at, 100 * (mean / means["exact"] - 1), style)
     gaps.axhspan(-0.25, 0.25, color="0.9", zorder=0)
     gaps.set_yscale("symlog", linthresh=1, linscale=2)
     gaps.set_yticks([-0.25, 0, 0.25, 0.5, 1, 10, 40])
@@ -150,6 +204,7 @@ def plot(curves: Curves, path: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", choices=TASKS, default="gpt")
+    parser.add_argument("--optimizer", choices=OPTIMIZERS, default="adamw")
     parser.add_argument("--steps", type=int, help="default: 600, or 40 for distilgpt2")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--first-seed", type=int, default=100, help="0 to 2 are for designing")
@@ -158,11 +213,13 @@ def main() -> None:
     args = parser.parse_args()
     if (launch.launched_ranks() or 1) < 2:
         parser.error("it needs a launcher with 2 ranks or more")
-    if args.seeds < 1 or (args.steps is not None and args.steps < 1):
-        parser.error("--steps and --seeds must be positive")
+    if args.seeds < 1 or (args.steps is not None and args.steps < 0):
+        parser.error("--seeds must be positive, and --steps 0 or more")
+    if args.optimizer == "muon" and any(run[0] == "O" or "FSDP" in run for run in args.only):
+        parser.error("Muon runs under DDP's hooks alone: choose them with --only")
     with launch.joined() as device:
         task, curves = TASKS[args.model](device), {}
-        steps = args.steps or task.steps
+        steps = task.steps if args.steps is None else args.steps
         torch.manual_seed(0)
         start = held_out_loss(task, task.model())
         if launch.is_first_rank():
@@ -170,7 +227,7 @@ def main() -> None:
         for method in dict.fromkeys(["exact", *args.only]):
             curves[method] = []
             for seed in range(args.first_seed, args.first_seed + args.seeds):
-                curves[method].append(curve := train(task, method, seed, steps))
+                curves[method].append(curve := train(task, method, args.optimizer, seed, steps))
                 gc.collect()
                 if launch.is_first_rank():
                     losses = " ".join(f"{loss:.4f}" for loss in curve.values())

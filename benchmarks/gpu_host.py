@@ -44,7 +44,7 @@ def run(rank: int, store: str) -> None:
     lines = [f"{'host microseconds':26}{'values':>10}{'bf16':>8}{OURS:>8}"]
     for name in races.COLLECTIVES:
         for numel in (25 << 18, 64 << 20) if on_gpu else (1 << 14,):
-            (race,) = races.collective(name, numel, device)
+            (race,) = races.collective(name, numel, device, "e4m3")
             stock, ours = (microseconds(race.contenders[who], device) for who in ("bf16", OURS))
             lines.append(f"{name:26}{numel:10}{stock:8.0f}{ours:8.0f}")
     if rank == 0:

@@ -6,7 +6,7 @@
 
 #include <type_traits>
 
-#include "codec.h"
+#include "strips.h"
 
 namespace msamp {
 namespace {

@@ -30,7 +30,7 @@ Values values_from(const ValuesArg& arg) {
 Coded coded_from(const CodedArg& arg) {
   const auto [codes, scales, rows, codes_stride, scales_stride, format, block_size] = arg;
   return {reinterpret_cast<uint8_t*>(codes),
-          reinterpret_cast<float*>(scales),
+          reinterpret_cast<void*>(scales),
           rows,
           codes_stride,
           scales_stride,
@@ -59,7 +59,8 @@ void encode(const std::string& isa, int threads, int64_t count, ValuesArg values
 void decode(const std::string& isa, int threads, int64_t count, CodedArg source, float weight,
             ValuesArg target) {
   const DecodeJob job{coded_from(source), weight, values_from(target), false};
-  run(kernels_for(isa).decode, job, count, kAnyBlock, threads);
+  const bool rotates = job.source.format == Format::kInt8;
+  run(kernels_for(isa).decode, job, count, rotates ? job.source.block_size : kAnyBlock, threads);
 }
 
 // The threads share the segments as if they lay end to end.

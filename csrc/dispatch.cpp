@@ -6,7 +6,10 @@ namespace msamp {
 namespace {
 
 #ifdef MSAMP_HAS_AVX2
-bool runs_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c"); }
+bool runs_avx2() {
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c") &&
+         __builtin_cpu_supports("fma");
+}
 #endif
 
 }  // namespace

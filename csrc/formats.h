@@ -1,4 +1,4 @@
-// The small floating-point formats, and rounding to them.
+// The small number formats, and rounding to them.
 //
 // `L` is a set of lanes (see scalar_lanes.h): the same arithmetic serves one value or a vector.
 // Kernel headers use an unnamed namespace, so that the linker can never pick the AVX2 copy of an
@@ -6,6 +6,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 namespace msamp {
 namespace {
@@ -20,6 +21,9 @@ struct Layout {
   static constexpr int kMantissaBits = MantissaBits;
   static constexpr int kDroppedBits = 23 - MantissaBits;  // Of float32's mantissa.
   static constexpr uint32_t kMinNormalBits = uint32_t{128 - Bias} << 23;
+  static constexpr int kCodesInAByte = 1;
+  static constexpr int64_t kUsualBlock = 128;
+  using Scale = float;
 };
 
 // S.EEEE.MMM: no infinity, and S.1111.111 is NaN.
@@ -48,6 +52,24 @@ struct BFloat16 {
   uint16_t bits;
 };
 
+// S.EE.M: every code is finite. A byte has two, the first in its low half.
+struct E2M1 : Layout<1, 1> {
+  static constexpr float kMax = 6.0f;
+  static constexpr uint32_t kMaxCode = 7;
+  static constexpr bool kHasInfinity = false;
+  static constexpr int kCodesInAByte = 2;
+  static constexpr int64_t kUsualBlock = 32;
+  using Scale = BFloat16;
+};
+
+// Two's complement. Its magnitudes are rounded as the subnormals of a floating format would be.
+struct Int8 : Layout<7, -6> {
+  static constexpr float kMax = 127.0f;
+};
+
+template <class Fmt>
+constexpr bool kIsFp8 = std::is_same_v<Fmt, E4M3> || std::is_same_v<Fmt, E5M2>;
+
 // A finite E4M3 code, read as a float16 without its highest exponent bit and its seven lowest bits.
 // That number is the code's value / 256.
 struct ShortFloat16 {
@@ -56,7 +78,7 @@ struct ShortFloat16 {
 
 // Chris Wellons's lowbias32 hash, as a counter-based random stream.
 template <class U>
-inline U random_bits(U counter) {
+constexpr U random_bits(U counter) {
   counter = (counter ^ (counter >> 16)) * 0x7FEB352Du;
   counter = (counter ^ (counter >> 15)) * 0x846CA68Bu;
   return counter ^ (counter >> 16);

@@ -6,7 +6,7 @@
 namespace msamp {
 
 enum class Dtype { kFloat32, kBFloat16, kFloat16 };
-enum class Format { kE4M3, kE5M2 };
+enum class Format { kE4M3, kE5M2, kInt8, kE2M1 };
 
 // A contiguous run of real numbers.
 struct Values {
@@ -14,10 +14,10 @@ struct Values {
   Dtype dtype;
 };
 
-// Rows of FP8 codes, where real = code * scale of its block. Strides count elements.
+// Rows of codes, with a scale for each block. Strides count bytes.
 struct Coded {
   uint8_t* codes;
-  float* scales;
+  void* scales;
   int64_t rows;
   int64_t codes_stride;
   int64_t scales_stride;
@@ -55,7 +55,7 @@ struct Operand {
 };
 
 struct Segment {
-  int64_t numel, noise, amax_at, power_of_two;
+  int64_t numel, noise, amax_at, power_of_two, float16;
   Operand source, target, other;
 };
 
@@ -102,7 +102,7 @@ struct AdamJob {
 
 // Kernels work through a run in strips, which stay in the L1 cache between their steps.
 constexpr int64_t kStripValues = 1024;
-constexpr int64_t kStripBlocks = 8;
+constexpr int64_t kStripBlocks = 32;
 
 // The length of a strip of whole blocks: one block if that is longer than `kStripValues`.
 static constexpr int64_t strip_size(int64_t block_size) {
@@ -110,8 +110,8 @@ static constexpr int64_t strip_size(int64_t block_size) {
   return block_size * (blocks < 1 ? 1 : blocks > kStripBlocks ? kStripBlocks : blocks);
 }
 
-// Each kernel handles values [begin, end). One that computes scales gets whole blocks. `tile` has
-// room for a strip.
+// Each kernel handles values [begin, end). One that computes scales or rotates gets whole blocks.
+// `tile` has room for a strip.
 struct Kernels {
   void (*encode)(const EncodeJob&, int64_t begin, int64_t end, float* tile);
   void (*decode)(const DecodeJob&, int64_t begin, int64_t end, float* tile);

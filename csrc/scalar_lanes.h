@@ -11,7 +11,7 @@
 namespace msamp {
 namespace {
 
-// FP8 codes before they are packed: seven bits of magnitude, and a sign in bit 31.
+// Floating codes before they are packed: a magnitude, and a sign in bit 31.
 template <class U>
 struct Code {
   U magnitude;
@@ -38,11 +38,21 @@ struct Scalar {
   static U min(U a, U b) { return a < b ? a : b; }
   static U max(U a, U b) { return a > b ? a : b; }
   static uint32_t largest(U value) { return value; }
+  // Lane i gets the largest of `each(i)`.
+  template <class Each>
+  static U largest_of_each(Each each) {
+    return each(0);
+  }
   static U truncate(F value) { return static_cast<U>(static_cast<int32_t>(value)); }
+  // To nearest even, for magnitudes below 2^22.
+  static U round(F value) { return bits(value + 0x1.8p23f) - bits(0x1.8p23f); }
   static F sqrt(F value) { return __builtin_sqrtf(value); }
+  // The steps of a Hadamard transform that lie within the lanes.
+  static F hadamard(F value) { return value; }
 
   static U load(const uint32_t* from) { return *from; }
   static F load(const float* from) { return *from; }
+  static F load(const int8_t* from) { return *from; }
   static F load(const BFloat16* from) { return floats(U{from->bits} << 16); }
   static F load(const Float16* from) {
     return widen<Float16>(from->bits & 0x7FFFu, U{from->bits} << 16);
@@ -78,23 +88,38 @@ struct Scalar {
   template <class Fmt, class Use>
   static void for_decoded(const uint8_t* codes, int64_t count, float scale, Use use) {
     for (int64_t i = 0; i < count; ++i) {
-      use(Scalar{}, i, widen<Fmt>(codes[i] & 0x7Fu, U{codes[i]} << 24) * scale);
+      if constexpr (Fmt::kCodesInAByte == 2) {
+        const U code = codes[i / 2] >> i % 2 * 4;
+        use(Scalar{}, i, widen<Fmt>(code & 7u, code << 28) * scale);
+      } else {
+        use(Scalar{}, i, widen<Fmt>(codes[i] & 0x7Fu, U{codes[i]} << 24) * scale);
+      }
     }
   }
 
   // Stores `count` codes. `make(lanes, i)` gives those from i on.
-  template <class Make>
+  template <class Fmt, class Make>
   static void store_codes(uint8_t* to, int64_t count, Make make) {
-    for (int64_t i = 0; i < count; ++i) {
+    const auto code_at = [=](int64_t i) {
       const auto code = make(Scalar{}, i);
-      to[i] = static_cast<uint8_t>(code.magnitude | (code.sign & kSignBit) >> 24);
+      return code.magnitude | (code.sign >> 31) << (8 / Fmt::kCodesInAByte - 1);
+    };
+    for (int64_t i = 0; i < count; i += Fmt::kCodesInAByte) {
+      const U second = Fmt::kCodesInAByte == 2 && i + 1 < count ? code_at(i + 1) : 0;
+      to[i / Fmt::kCodesInAByte] = static_cast<uint8_t>(code_at(i) | second << 4);
     }
+  }
+
+  // The same for integers that fit a signed byte.
+  template <class Make>
+  static void store_integers(uint8_t* to, int64_t count, Make make) {
+    for (int64_t i = 0; i < count; ++i) to[i] = static_cast<uint8_t>(make(Scalar{}, i));
   }
 
   // Stores the codes nearest to values * factor, which must be within the format's range.
   template <class Fmt>
   static void store_nearest(uint8_t* to, const float* values, int64_t count, float factor) {
-    store_codes(to, count, [=](Scalar, int64_t i) {
+    store_codes<Fmt>(to, count, [=](Scalar, int64_t i) {
       const U scaled = bits(values[i] * factor);
       return Code<U>{nearest_code<Fmt, Scalar>(scaled & ~kSignBit), scaled};
     });

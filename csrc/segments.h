@@ -22,10 +22,10 @@ struct Operands {
   Coded coded(const Operand& of) const {
     const Stage& stage = job.stage;
     return {address(of.tensor, of.at),
-            reinterpret_cast<float*>(address(of.tensor, of.scales_at)),
+            address(of.tensor, of.scales_at),
             stage.rows,
             stage.row_bytes,
-            stage.row_bytes / int64_t{sizeof(float)},
+            stage.row_bytes,
             stage.format,
             stage.block_size ? stage.block_size : job.segment.numel};
   }
@@ -85,9 +85,9 @@ float one_scale(const Operands operands) {
     return segment.power_of_two ? power_of_two_above<Fmt>(scale) : scale;
   }
   const Coded rows = operands.coded(segment.source);
-  float bound = rows.scales[0] * stage.shrink;
+  float bound = Scalar::load(scales_of<Fmt>(rows)) * stage.shrink;
   for (int64_t row = 1; row < rows.rows; ++row) {
-    bound += rows.scales[row * rows.scales_stride] * stage.shrink;
+    bound += Scalar::load(scales_of<Fmt>(rows, row)) * stage.shrink;
   }
   bound /= stage.divisor;
   constexpr float kCeiling = kDecodedCeiling / Fmt::kMax;
@@ -97,16 +97,11 @@ float one_scale(const Operands operands) {
 // Adds what encoding has taken from the strip, times `factor`, to the residual.
 template <class L, class Fmt>
 void record_loss(const Strip strip, const Coded coded, float factor, BFloat16* residual) {
-  for_blocks(coded.block_size, strip.at, strip.at + strip.count,
-             [=](int64_t block, int64_t at, int64_t count) {
-               const float* const meant = strip.values + (at - strip.at);
-               BFloat16* const lost = residual + at;
-               const auto record = [=](auto lanes, int64_t i, auto decoded) {
-                 lanes.store(lost + i,
-                             lanes.load(lost + i) - (decoded - lanes.load(meant + i)) * factor);
-               };
-               L::template for_decoded<Fmt>(coded.codes + at, count, coded.scales[block], record);
-             });
+  const auto record = [=](auto lanes, int64_t at, auto decoded) {
+    const auto excess = decoded - lanes.load(strip.values + (at - strip.at));
+    lanes.store(residual + at, lanes.load(residual + at) - excess * factor);
+  };
+  for_row<L>(Fmt{}, coded, 1.0f, strip.at, strip.at + strip.count, record);
 }
 
 template <class L, class Fmt>
@@ -119,16 +114,23 @@ void encode_segment(const Operands operands, int64_t begin, int64_t end, float* 
   float scale;
   if (!stage.block_size) {  // Threads share the segment, so each works with a copy.
     scale = one_scale<Fmt>(operands);
-    if (begin == 0) *target.scales = scale;
+    if (begin == 0) *static_cast<float*>(target.scales) = scale;
     target.scales = &scale;
   }
+  const Encoding how{rounding, segment.power_of_two != 0, segment.float16 != 0};
+  const bool stays_rotated = kRotates<Fmt> && segment.source.type == kCoded;
   const int64_t size = stage.block_size ? strip_size(stage.block_size) : kStripValues;
   for (int64_t at = begin; at < end; at += size) {
-    const Strip strip = read_strip<L, Fmt>(operands, at, smaller(size, end - at), tile);
-    if (stage.block_size) {
-      encode_strip<L, Fmt>(strip, target, rounding, segment.power_of_two);
-    } else {
+    const int64_t count = smaller(size, end - at);
+    if (stays_rotated) {
+      recode_strip<L>(operands.coded(segment.source), stage.weight, at, count, target, how, tile);
+      if (stage.feedback == 0.0f) continue;
+    }
+    const Strip strip = read_strip<L, Fmt>(operands, at, count, tile);
+    if (!stage.block_size) {
       encode_strip_with_scales<L, Fmt>(strip, target, rounding);
+    } else if (!stays_rotated) {
+      encode_strip<L>(Fmt{}, strip, target, how);
     }
     if (stage.feedback != 0.0f) {
       record_loss<L, Fmt>(strip, target, stage.feedback,

@@ -22,7 +22,7 @@ target_compile_options(_C PRIVATE -Wall -Wextra -ffp-contract=off -fno-trapping-
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(_C PRIVATE ${CSRC}/kernels_avx2.cpp)
-  set_source_files_properties(${CSRC}/kernels_avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")
+  set_source_files_properties(${CSRC}/kernels_avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c;-mfma")
   target_compile_definitions(_C PRIVATE MSAMP_HAS_AVX2)
 endif()
 

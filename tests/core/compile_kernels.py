@@ -39,7 +39,9 @@ def compile_launch(kernel, arguments, capability):
     return triton.compile(source, target, vars(options))
 
 
-def describe(compiled):
+def describe(compiled, packed):
+    """A load is wide if it takes 128 bits, or 16 packed codes."""
+    wide = r"v4\.b32|v2\.b64" + r"|v2\.b32|b64" * packed
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
@@ -51,7 +53,7 @@ def describe(compiled):
     return {
         "spilled_bytes": sum(map(int, re.findall(r"(?:STACK|LOCAL):(\d+)", usage))),
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
-        "wide_loads": len(re.findall(r"ld\.global\S*\.(?:v4\.b32|v2\.b64)", ptx)),
+        "wide_loads": len(re.findall(rf"ld\.global\S*\.(?:{wide})", ptx)),
         "inexact": sorted(
             set(re.findall(r"\b(?:fma\.\w+\.f32|div\.full\S*|\w+\.approx\S*|\S+\.ftz\S*)", ptx))
         ),
@@ -61,7 +63,7 @@ def describe(compiled):
 
 def cases():
     real, narrow = torch.empty(NUMEL), torch.empty(NUMEL, dtype=torch.bfloat16)
-    e4m3, e5m2 = (codec.empty(NUMEL, format, 128, CPU) for format in FORMATS.values())
+    e4m3, e5m2, int8, e2m1 = (codec.empty(NUMEL, f, f.block_size, CPU) for f in FORMATS.values())
     one_scale = codec.empty(NUMEL, FORMATS["e4m3"], None, CPU)
     rows = e4m3._replace(codes=e4m3.codes.repeat(3, 1), scales=e4m3.scales.repeat(3, 1))
     factors = moments.Factors(0.0, 0.9, 0.1, 0.99, 0.01, 0.01, 1e-8, 0.99)
@@ -79,7 +81,23 @@ def cases():
         gpu.load_table(rows, stage, CPU)(gpu.bind([None], CPU), e4m3.codes, seed)
 
     copy, one_scale_stage = (BYTES, BYTES, NONE), Stage(Codec(FORMATS["e5m2"], None))
+
+    def with_blocks(coded):
+        stage = Stage(Codec(coded.format, coded.block_size))
+        sums = summing._replace(codec=stage.codec, feedback=3.0)
+        return {
+            f"{name} {coded.format.name}": case
+            for name, case in {
+                "encode": lambda: gpu.encode(real, coded, None, False),
+                "decode": lambda: gpu.decode(coded, 1.0, narrow),
+                "pack": lambda: table(stage, (1, CODED, NONE), copy, seed=1),
+                "sum": lambda: table(sums, (CODED, CODED, 1)),
+            }.items()
+        }
+
     return {
+        **with_blocks(int8),
+        **with_blocks(e2m1),
         "encode": lambda: gpu.encode(real, e4m3, None, False),
         "encode e5m2, stochastic": lambda: gpu.encode(real.half(), e5m2, 1, False),
         "encode with one scale": lambda: gpu.encode(narrow, one_scale, None, True),
@@ -108,7 +126,7 @@ def main(capability):
     for name, case in cases().items():
         case()
         (kernel,) = compiled  # One launch.
-        report[name] = describe(kernel)
+        report[name] = describe(kernel, packed=name == "decode e2m1")
         compiled.clear()
     print(json.dumps(report))
 

@@ -1,12 +1,13 @@
 """Seeded random runs of every kernel, to compare back ends and devices by."""
 
+import functools
 import random
 
 import numpy as np
 import torch
 from checks import normal
 
-from msamp._formats import FLOAT_DTYPES, FORMATS, Codec
+from msamp._formats import FLOAT_DTYPES, FORMATS, FP8_FORMATS, Codec
 from msamp._kernels import adam, backends, codec, moments, segments
 from msamp._kernels.coded import Coded
 from msamp._kernels.segments import AMAX, AMAXES, CODED, Operand, Stage
@@ -25,10 +26,10 @@ def stacked(rows):
     )
 
 
-def transcode(stage, source, target, other=None, seed=None, power_of_two=False):
+def transcode(stage, source, target, other=None, seed=None, numel=None, **flags):
     """Run one segment through the kernel for tables. An operand is real values, or `Coded`."""
     tensors, device = [None, None], source[0].device
-    numel = (source.codes if isinstance(source, Coded) else source).shape[-1]
+    numel = numel or (source.codes if isinstance(source, Coded) else source).shape[-1]
 
     def operand(of):
         tensors.append(of)
@@ -37,9 +38,13 @@ def transcode(stage, source, target, other=None, seed=None, power_of_two=False):
     def payloads(coded):
         rows = torch.zeros(stage.rows, stage.codec.nbytes(numel), dtype=torch.uint8, device=device)
         scales_at = stage.codec.scales_at(numel)
-        scales = rows[:, scales_at:].view(torch.float32)[:, : coded.scales.shape[-1]]
+        scales = rows[:, scales_at:].view(coded.scales.dtype)[:, : coded.scales.shape[-1]]
         tensors.append(rows)
-        return Operand(len(tensors) - 1, 0, CODED, scales_at), rows[:, :numel], scales
+        return (
+            Operand(len(tensors) - 1, 0, CODED, scales_at),
+            rows[:, : coded.codes.shape[-1]],
+            scales,
+        )
 
     if isinstance(source, Coded):
         reading, codes, scales = payloads(source)
@@ -55,7 +60,7 @@ def transcode(stage, source, target, other=None, seed=None, power_of_two=False):
     bound = kernels.bind(tensors, device)
     one_scale = stage.codec.block_size is None and written and reading.type != CODED
     for to in [Operand(type=AMAX), writing] if one_scale else [writing]:
-        table = segments.table(np.array([numel]), reading, to, third, 77, 0, power_of_two)
+        table = segments.table(np.array([numel]), reading, to, third, 77, 0, **flags)
         kernels.load_table(table, stage, device)(bound, tensors[AMAXES].view(torch.uint8), seed)
     for result, rows in zip(target if written else (), written, strict=False):
         result.copy_(rows[0])
@@ -64,8 +69,9 @@ def transcode(stage, source, target, other=None, seed=None, power_of_two=False):
 
 def recoded(rows, weight=1.0, seed=None):
     stage = Stage(Codec(rows.format, rows.block_size), len(rows.codes), weight=weight)
-    target = codec.empty(rows.codes.shape[1], rows.format, rows.block_size, rows.codes.device)
-    return transcode(stage, rows, target, seed=seed)
+    numel = rows.codes.shape[1] * 8 // rows.format.code_bits
+    target = codec.empty(numel, rows.format, rows.block_size, rows.codes.device)
+    return transcode(stage, rows, target, seed=seed, numel=numel)
 
 
 def awkward(rng, numel, dtype, device):
@@ -76,6 +82,9 @@ def awkward(rng, numel, dtype, device):
     values *= 2.0 ** rng.choice([0, 0, 0, -20, 14, -130, 120])
     for special in rng.choice([[], [], [0.0, -0.0], [torch.inf, -torch.inf], [torch.nan]]):
         values[rng.randrange(len(values))] = special
+    for _ in range(rng.choice([0, 0, 4])):
+        start = rng.randrange(len(values))
+        values[start : start + rng.choice([1, 17, 32, 300])] = 0
     return values.to(device, dtype)[offset:]
 
 
@@ -86,8 +95,15 @@ def run_every_kernel(case, device="cpu"):
     def values():
         return awkward(rng, numel, rng.choice(FLOAT_DTYPES), device)
 
-    format = rng.choice(list(FORMATS.values()))
-    block_size = rng.choice([None, 1 if numel < 200 else 24, 32, 100, 128, 128, 2000, 3000])
+    format = list(FORMATS.values())[case % len(FORMATS)]
+    is_fp8 = format.name in FP8_FORMATS
+    block_size = rng.choice(
+        {
+            "int8": [32, 64, 128, 128, 128, 256, 1024],
+            "e2m1": [2 if numel < 200 else 16, 32, 32, 32, 100, 128, 3000],
+        }.get(format.name, [None, 1 if numel < 200 else 24, 32, 100, 128, 128, 2000, 3000])
+    )
+    run = functools.partial(transcode, numel=numel, float16=rng.random() < 0.3)
     seed = rng.choice([None, None, 5, 2**32 - 9])
     count = rng.randint(1, 4)
     rows = stacked([encoded(values(), format, block_size, seed=seed) for _ in range(count)])
@@ -102,16 +118,18 @@ def run_every_kernel(case, device="cpu"):
     )
     dtype, lost = rng.choice(FLOAT_DTYPES), awkward(rng, numel, torch.bfloat16, device)
     terms = torch.stack([awkward(rng, numel, dtype, device) for _ in range(count)])
-    summed = transcode(summing._replace(feedback=3.0), rows, fresh(), lost, seed)
+    summed = run(summing._replace(feedback=3.0), rows, fresh(), lost, seed)
     by_table = [
-        *transcode(one._replace(differences=True), values(), fresh(), values(), seed)[:2],
-        *transcode(one, values(), fresh(), seed=seed, power_of_two=rng.random() < 0.5)[:2],
-        transcode(summing._replace(differences=rng.random() < 0.5), rows, values()),
-        transcode(summing, terms, values()),
+        *run(one._replace(differences=True), values(), fresh(), values(), seed)[:2],
+        *run(one, values(), fresh(), seed=seed, power_of_two=is_fp8 and rng.random() < 0.5)[:2],
+        run(summing._replace(differences=rng.random() < 0.5), rows, values()),
+        run(summing, terms, values()),
         lost,
     ]
-    kept = summed._replace(codes=summed.codes.new_empty(numel + 1)[1:])
-    codec.encode(values(), kept, seed=seed, keep_scales=True)
+    kept = summed._replace(
+        codes=summed.codes.new_empty(len(summed.codes) + 1)[1:], scales=summed.scales.clone()
+    )
+    codec.encode(values(), kept, seed=seed, keep_scales=is_fp8)
 
     parameter = values()
     state = [

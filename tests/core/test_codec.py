@@ -9,7 +9,7 @@ import torch
 from checks import ONE_ROUNDING, assert_same_bits, error, largest, normal
 from kernel_cases import encoded, recoded, run_every_kernel, stacked
 
-from msamp._formats import FLOAT_DTYPES, FORMATS, Codec, block_count
+from msamp._formats import FLOAT_DTYPES, FORMATS, FP8_FORMATS, Codec, block_count
 from msamp._kernels import codec
 from msamp._kernels.coded import Coded
 
@@ -17,7 +17,7 @@ ORACLES = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
 CPU = torch.device("cpu")
 FLOAT32 = torch.finfo(torch.float32)
 
-each_format = pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+each_format = pytest.mark.parametrize("format", FP8_FORMATS.values(), ids=FP8_FORMATS)
 each_dtype = pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
 
 
@@ -66,7 +66,7 @@ def test_all_256_codes_decode_as_in_ml_dtypes(backend, format, dtype):
 def test_back_ends_agree_bit_for_bit(backend, use_backend):
     if backend == "torch":
         pytest.skip("the reference itself")
-    for case in range(40 if backend == "triton" else 200):
+    for case in range(60 if backend == "triton" else 400):
         use_backend(backend)
         results = run_every_kernel(case)
         use_backend("torch")

@@ -145,7 +145,8 @@ def _dropped(kind):
                 channel.topology()
                 transport.drops = dropped
                 results = all_six(x.to(device), group=group).values()
-                with pytest.raises(AssertionError) if dropped else contextlib.nullcontext():
+                needs_it = dropped and (dropped, dist.get_rank()) != ("broadcast", 3)  # Its source.
+                with pytest.raises(AssertionError) if needs_it else contextlib.nullcontext():
                     assert_all_same(results, expected)
 
 

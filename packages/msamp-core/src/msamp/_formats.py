@@ -1,5 +1,6 @@
 """The number formats, the recipe that says how to use one, and the layout of a payload."""
 
+import dataclasses
 import enum
 import math
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 @dataclass(frozen=True)
 class Format:
-    """An 8-bit floating-point format."""
+    """How codes stand for numbers. An integer format is a floating one with only subnormals."""
 
     name: str
     dtype: torch.dtype
@@ -21,13 +22,36 @@ class Format:
     bias: int
     max: float
     max_code: int
-    """The code of `max`. The next one is infinity, or NaN in a format that has no infinity."""
+    """The code of `max`. In FP8 the next one is infinity, or NaN if there is no infinity."""
+    code_bits: int = 8
+    scale_dtype: torch.dtype = torch.float32
+    block_size: int = 128
+    """The default."""
+    rotates: bool = False
+    """Blocks are rotated before they are rounded: see `msamp._kernels.rotation`."""
 
 
-FORMATS = {
+FP8_FORMATS = {
     "e4m3": Format("e4m3", torch.float8_e4m3fn, mantissa_bits=3, bias=7, max=448.0, max_code=0x7E),
     "e5m2": Format("e5m2", torch.float8_e5m2, mantissa_bits=2, bias=15, max=57344.0, max_code=0x7B),
 }
+FORMATS = FP8_FORMATS | {
+    "int8": Format(
+        "int8", torch.int8, mantissa_bits=7, bias=-6, max=127.0, max_code=127, rotates=True
+    ),
+    "e2m1": Format(
+        "e2m1",
+        torch.uint8,
+        mantissa_bits=1,
+        bias=1,
+        max=6.0,
+        max_code=7,
+        code_bits=4,
+        scale_dtype=torch.bfloat16,
+        block_size=32,
+    ),
+}
+_ROTATED_BLOCK_SIZES = (32, 64, 128, 256, 512, 1024)
 
 
 class QType(enum.Enum):
@@ -38,6 +62,8 @@ class QType(enum.Enum):
     kfloat16 = "float16"
     kbfloat16 = "bfloat16"
     kfloat32 = "float32"
+    kint8_rotated = "int8"
+    kfloat4_e2m1 = "e2m1"
 
     def __repr__(self) -> str:
         return f"Dtypes.{self.name}"
@@ -46,22 +72,24 @@ class QType(enum.Enum):
 
 
 class Dtypes:
-    """The storage types, under MS-AMP's names."""
+    """The storage types, under MS-AMP's names. Only `quantize` makes the last two."""
 
     kfloat8_e4m3 = QType.kfloat8_e4m3
     kfloat8_e5m2 = QType.kfloat8_e5m2
     kfloat16 = QType.kfloat16
     kbfloat16 = QType.kbfloat16
     kfloat32 = QType.kfloat32
+    kint8_rotated = QType.kint8_rotated
+    kfloat4_e2m1 = QType.kfloat4_e2m1
 
     @staticmethod
     def is_fp8_qtype(qtype: object) -> bool:
         """Return whether `qtype` is one of the FP8 types."""
-        return isinstance(qtype, QType) and qtype.value in FORMATS
+        return isinstance(qtype, QType) and qtype.value in FP8_FORMATS
 
     @staticmethod
     def get_dtype_from_qtype(qtype: QType) -> torch.dtype:
-        """Return the dtype of a tensor that stores `qtype`: uint8 for FP8."""
+        """Return the dtype of a tensor that stores `qtype`: uint8 for codes."""
         check_qtype(qtype)
         dtype: torch.dtype = torch.uint8 if qtype.value in FORMATS else getattr(torch, qtype.value)
         return dtype
@@ -73,28 +101,80 @@ def check_qtype(qtype: object) -> None:
         raise TypeError(f"qtype must be one of {list(QType)}, but got {qtype!r}")
 
 
+def needs_blocks(qtype: QType) -> bool:
+    """Return whether its codes mean nothing without their blocks' scales."""
+    return qtype.value in FORMATS and qtype.value not in FP8_FORMATS
+
+
+def refuse_block_format(name: str, qtype: QType, remedy: str) -> None:
+    """Raise unless `qtype` is a member of `Dtypes` whose values can share one scale."""
+    check_qtype(qtype)
+    if needs_blocks(qtype):
+        raise ValueError(f"{name} cannot take {qtype}, the format {qtype.value!r}: {remedy}")
+
+
+def check_block_size(format: Format, block_size: int | None) -> None:
+    """Raise unless `format` can have such blocks."""
+    problem = f"format {format.name!r} expects block_size to be"
+    if format.rotates and block_size not in _ROTATED_BLOCK_SIZES:
+        raise ValueError(
+            f"{problem} one that can be rotated, of {_ROTATED_BLOCK_SIZES}, but got {block_size}"
+        )
+    if format.code_bits == 4 and (block_size is None or block_size % 2):
+        raise ValueError(f"{problem} even, to fill whole bytes, but got {block_size}")
+
+
+class _Default(enum.Enum):
+    OF_THE_FORMAT = enum.auto()
+
+    def __repr__(self) -> str:
+        return "<the format's own>"
+
+
+_OF_THE_FORMAT: Any = _Default.OF_THE_FORMAT
+
+
 @dataclass(frozen=True)
 class Recipe:
-    """How values are rounded to FP8.
+    """How values are rounded.
 
     Args:
-        format: "e4m3" (more precision) or "e5m2" (more range).
-        block_size: How many consecutive values share a scale. None: one scale for the tensor.
+        format: "e4m3"; "e5m2" (more range); "int8" (the same bytes, and a quarter of the error);
+            or "e2m1" (4.5 bits a value).
+        block_size: How many consecutive values share a scale: by default 128, or 32 for "e2m1".
+            None, for the first two formats: one scale for the tensor.
         rounding: "nearest" (ties to even), or "stochastic", seeded from torch's CPU generator.
         min_numel: A collective on fewer values than this travels exact.
+        forward_format: For what the forward pass computes with: whole weights, and model-parallel
+            activations with their gradients. None: `format`, but "int8" where that is "e2m1".
     """
 
     format: str = "e4m3"
-    block_size: int | None = 128
+    block_size: int | None = _OF_THE_FORMAT
     rounding: str = "nearest"
     min_numel: int = 2048
+    forward_format: str | None = None
 
     def __post_init__(self) -> None:
         _check_choice("format", self.format, tuple(FORMATS))
+        _check_choice("forward_format", self.forward_format, (*FORMATS, None))
         _check_choice("rounding", self.rounding, ("nearest", "stochastic"))
+        if self.block_size is _OF_THE_FORMAT:
+            object.__setattr__(self, "block_size", FORMATS[self.format].block_size)
         if self.block_size is not None:
             _check_count("block_size", self.block_size, least=1)
+        check_block_size(FORMATS[self.format], self.block_size)
         _check_count("min_numel", self.min_numel, least=0)
+
+    def for_forward(self) -> "Recipe":
+        """Return the recipe of what the forward pass computes with.
+
+        If its format is another one, it has that format's own block size.
+        """
+        format = self.forward_format or ("int8" if self.format == "e2m1" else self.format)
+        if format == self.format:
+            return self
+        return dataclasses.replace(self, format=format, block_size=_OF_THE_FORMAT)
 
 
 def check_recipe(recipe: object) -> None:
@@ -119,15 +199,20 @@ def round_up(size: Size, multiple: Any = ALIGNMENT) -> Size:
 class Codec:
     """The size and layout of a *payload*: the codes of some values, then their blocks' scales.
 
-    Nothing else knows them, so a format with narrower codes or scales changes only these fields.
     A payload holds whole blocks of its tensor, so a kernel may transform a block as one.
     """
 
     format: Format
     block_size: int | None
     """None: the tensor has one scale, of which each payload has a copy."""
-    code_bits: int = 8
-    scale_bytes: int = 4
+    code_bits: int = 0
+    scale_bytes: int = 0
+    """Zero, here and above: the format's."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "code_bits", self.code_bits or self.format.code_bits)
+        own = self.format.scale_dtype.itemsize
+        object.__setattr__(self, "scale_bytes", self.scale_bytes or own)
 
     @classmethod
     def of(cls, recipe: Recipe, ranks: int) -> "Codec":
@@ -167,12 +252,17 @@ class Codec:
         return self.scales_at(numel) + round_up(self.scales_nbytes(numel))
 
 
+def code_bytes(numel: int, format: Format) -> int:
+    """Return how many bytes the codes of `numel` values fill."""
+    return int(Codec(format, None).codes_nbytes(numel))
+
+
 def block_count(numel: int, block_size: int | None) -> int:
     """Return how many scales `numel` values have."""
     return 1 if block_size is None else math.ceil(numel / block_size)
 
 
-def _check_choice(field: str, value: object, choices: tuple[str, ...]) -> None:
+def _check_choice(field: str, value: object, choices: tuple[str | None, ...]) -> None:
     if value not in choices:
         raise ValueError(f"Recipe expects {field} to be one of {choices}, but got {value!r}")
 

@@ -1,5 +1,6 @@
 """The "msamp" section of a DeepSpeed config."""
 
+import dataclasses
 import difflib
 import re
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ import pydantic
 from msamp import Recipe
 
 _EXAMPLE = '"msamp": {"enabled": true, "opt_level": "O2"}'
+_FORMATS = '"e4m3", "e5m2", "int8" or "e2m1"'
 _EXPECTED = {
     "enabled": "true or false",
     "opt_level": '"O1", "O2" or "O3", with the letter O',
@@ -17,7 +19,8 @@ _EXPECTED = {
     "gemm": '"auto", true or false',
     "exclude": "a list of module names or patterns",
     "exclude_traffic": "a list of parameter or module names or patterns",
-    "format": '"e4m3" or "e5m2"',
+    "format": _FORMATS,
+    "forward_format": f"null, {_FORMATS}",
     "block_size": "a positive whole number, or null for one scale a tensor",
     "rounding": '"nearest" or "stochastic"',
     "min_numel": "a whole number, 0 or more",
@@ -37,12 +40,20 @@ class Section(pydantic.BaseModel):
     exclude: tuple[str, ...] = ()
     exclude_traffic: tuple[str, ...] = ()
     format: str = _DEFAULT.format
+    forward_format: str | None = None
     block_size: pydantic.PositiveInt | None = _DEFAULT.block_size
     rounding: Literal["nearest", "stochastic"] = "nearest"
     min_numel: pydantic.NonNegativeInt = _DEFAULT.min_numel
 
     @pydantic.field_validator(
-        "enabled", "opt_level", "use_te", "gemm", "format", "rounding", mode="before"
+        "enabled",
+        "opt_level",
+        "use_te",
+        "gemm",
+        "format",
+        "forward_format",
+        "rounding",
+        mode="before",
     )
     @classmethod
     def _in_any_case(cls, value: object) -> object:
@@ -60,10 +71,10 @@ class Section(pydantic.BaseModel):
             raise ValueError("pydantic would read true as 1")
         return value
 
-    @pydantic.field_validator("format")
+    @pydantic.field_validator("format", "forward_format")
     @classmethod
-    def _known_to_core(cls, value: str) -> str:
-        return Recipe(format=value).format
+    def _known_to_core(cls, value: str | None) -> str | None:
+        return Recipe(forward_format=value).forward_format
 
     @property
     def level(self) -> int:
@@ -71,7 +82,8 @@ class Section(pydantic.BaseModel):
 
     @property
     def recipe(self) -> Recipe:
-        return Recipe(self.format, self.block_size, self.rounding, self.min_numel)
+        given = self.model_fields_set & {field.name for field in dataclasses.fields(Recipe)}
+        return Recipe(**self.model_dump(include=given))
 
 
 def read(config: Mapping[str, Any]) -> Section | None:
@@ -86,11 +98,15 @@ def read(config: Mapping[str, Any]) -> Section | None:
         raise ValueError(f'"msamp" must be a section like {_EXAMPLE}, but got {given!r}')
     try:
         section = Section.model_validate(dict(given))
+        _ = section.recipe  # Whether the block size suits the format.
     except pydantic.ValidationError as error:
         keys = dict.fromkeys(str(problem["loc"][0]) for problem in error.errors())
         problems = "; ".join(_explain(key, given) for key in keys)
-        raise ValueError(f'in the "msamp" section of the DeepSpeed config, {problems}') from None
-    return section if section.enabled else None
+    except ValueError as error:
+        problems = str(error)
+    else:
+        return section if section.enabled else None
+    raise ValueError(f'in the "msamp" section of the DeepSpeed config, {problems}')
 
 
 def _explain(key: str, given: Mapping[str, Any]) -> str:

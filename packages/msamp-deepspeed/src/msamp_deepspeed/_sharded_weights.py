@@ -67,7 +67,7 @@ class _Fetch:
 class _Gatherer:
     def __init__(self, recipe: Recipe, device: torch.device, decisions: Decisions) -> None:
         # Forward and backward must see the same weights, however the fetches are batched.
-        self._recipe = dataclasses.replace(recipe, rounding="nearest")
+        self._recipe = dataclasses.replace(recipe.for_forward(), rounding="nearest")
         self._device, self._decisions = device, decisions
         self._rounded: set[int] = set()
 

@@ -82,7 +82,7 @@ def enable_fp8(
     with ExitStack() as undo:  # If a step fails, the earlier ones are undone.
         logit_layers = _tensor_parallel.logit_layers(whole)
         for layer in layers:
-            _tensor_parallel.convert(layer, recipe, layer in logit_layers, undo)
+            _tensor_parallel.convert(layer, recipe.for_forward(), layer in logit_layers, undo)
         has_experts = any(map(_internals.has_expert_buckets, buckets))
         for ddp, groups in buckets.items():
             _data_parallel.convert(ddp, groups, recipe, decisions, has_experts, undo)

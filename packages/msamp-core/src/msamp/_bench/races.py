@@ -7,12 +7,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
-from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 import msamp
-from msamp._bench import gpt, optimizers
+from msamp._bench import gpt, hooks, optimizers
 from msamp._bench.timing import OURS, Race
 from msamp.ddp import FP8HookState, fp8_compress_hook
 from msamp.distributed import _stock
@@ -27,12 +25,12 @@ COLLECTIVES = (
 )
 
 
-def codec(numel: int, device: torch.device) -> Iterator[Race]:
+def codec(numel: int, device: torch.device, format: str) -> Iterator[Race]:
     """Encode and decode float32, each against copying it."""
-    values = torch.randn(numel, device=device)
-    out, scaled = torch.zeros_like(values), msamp.quantize(values)
+    values, recipe = torch.randn(numel, device=device), msamp.Recipe(format)
+    out, scaled = torch.zeros_like(values), msamp.quantize(values, recipe)
     for name, ours in {
-        "encode": lambda: msamp.quantize(values, out=scaled),
+        "encode": lambda: msamp.quantize(values, recipe, out=scaled),
         "decode": lambda: scaled.dequantize(out=out),
     }.items():
         yield Race(name, numel, {"copy_": lambda: out.copy_(values), OURS: ours}, collective=False)
@@ -46,7 +44,7 @@ def adam(numel: int, device: torch.device) -> Iterator[Race]:
     )
 
 
-def collective(name: str, numel: int, device: torch.device) -> Iterator[Race]:
+def collective(name: str, numel: int, device: torch.device, format: str) -> Iterator[Race]:
     """A collective on float32 values, against torch's on float32 and on bfloat16.
 
     `numel` is the size of its largest tensor, rounded up to a multiple of the number of ranks.
@@ -74,7 +72,9 @@ def collective(name: str, numel: int, device: torch.device) -> Iterator[Race]:
         "fp32": partial(stock, *arguments(wide)),
         "bf16": partial(stock, *arguments(narrow)),
         OURS: partial(
-            getattr(msamp.distributed, name), *arguments(wide), recipe=msamp.Recipe(min_numel=0)
+            getattr(msamp.distributed, name),
+            *arguments(wide),
+            recipe=msamp.Recipe(format, min_numel=0),
         ),
     }
     race = Race(name, numel, contenders, reset=lambda: (wide.copy_(values), narrow.copy_(values)))
@@ -95,13 +95,13 @@ def tensor_dist(device: torch.device) -> Iterator[Race]:
     yield Race("tensor_dist", 1000 * 4096, contenders)
 
 
-def ddp(device: torch.device) -> Iterator[Race]:
+def ddp(device: torch.device, format: str) -> Iterator[Race]:
     """Forward, backward and SGD on a GPT of 13 M parameters, with 16 tokens a rank."""
-    yield _ddp("ddp", device, bucket_cap_mb=None)
-    yield _ddp("ddp, 4 MiB buckets", device, bucket_cap_mb=4)
+    yield _ddp("ddp", device, format, bucket_cap_mb=None)
+    yield _ddp("ddp, 4 MiB buckets", device, format, bucket_cap_mb=4)
 
 
-def _ddp(name: str, device: torch.device, bucket_cap_mb: int | None) -> Race:
+def _ddp(name: str, device: torch.device, format: str, bucket_cap_mb: int | None) -> Race:
     windows = torch.randint(gpt.VOCABULARY, (1, 17), device=device)
 
     def stepper(state: object = None, hook: Any = None) -> Callable[[], object]:
@@ -117,12 +117,8 @@ def _ddp(name: str, device: torch.device, bucket_cap_mb: int | None) -> Race:
         numel = sum(p.numel() for p in gpt.GPT(width=512, depth=4, context=16).parameters())
     contenders = {
         "fp32": stepper(),
-        "bf16": stepper(None, _torchs_bf16_hook),
-        OURS: stepper(FP8HookState(), fp8_compress_hook),
+        "bf16": stepper(None, hooks.bf16),
+        "PowerSGD": stepper(*hooks.power_sgd(rank=4)),
+        OURS: stepper(FP8HookState(recipe=msamp.Recipe(format)), fp8_compress_hook),
     }
     return Race(name, numel, contenders)
-
-
-def _torchs_bf16_hook(group: Any, bucket: dist.GradBucket) -> Future[Tensor]:
-    """DDP refuses this hook on Gloo by its name alone."""
-    return bf16_compress_hook(group, bucket)

@@ -3,7 +3,19 @@
 import argparse
 import re
 
+from msamp._formats import FORMATS, Recipe
+
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
+
+
+def add_format(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--format",
+        type=lambda text: text.strip().lower(),
+        choices=FORMATS,
+        default=Recipe().format,
+        help="default: %(default)s",
+    )
 
 
 def positive(text: str) -> int:

@@ -3,6 +3,7 @@
 import argparse
 import json
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,12 +14,11 @@ from rich.table import Table
 from msamp._bench import launch, races
 from msamp._bench.timing import OURS, Race, measure
 from msamp._bench.usage import UsageError
-from msamp._cli.arguments import positive, size_text, sizes
+from msamp._cli.arguments import add_format, positive, size_text, sizes
 from msamp._kernels import backends
 
-_LOCAL = {"codec": races.codec, "adam": races.adam}
-_FIXED_SIZE = {"tensor_dist": races.tensor_dist, "ddp": races.ddp}
-_NAMES = (*_LOCAL, *races.COLLECTIVES, *_FIXED_SIZE)
+_LOCAL = ("codec", "adam")
+_NAMES = (*_LOCAL, *races.COLLECTIVES, "tensor_dist", "ddp")
 _HOW_TO_LAUNCH = "torchrun --nproc-per-node 2 -m msamp bench"
 
 
@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="4Ki,64Ki,1Mi,16Mi",
         help="numbers of values; default: %(default)s",
     )
+    add_format(parser)
     parser.add_argument("--repeats", type=positive, metavar="N", default=7, help="default: 7")
     parser.add_argument("--json", action="store_true", help="print JSON rather than a table")
 
@@ -46,9 +47,11 @@ def run(args: argparse.Namespace) -> None:
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
             "threads": torch.get_num_threads(),
             "kernels": backends.describe(device),
+            "format": args.format,
             "torch": torch.__version__,
             "results": [
-                measure(race, device, args.repeats) for race in _races(names, args.sizes, device)
+                measure(race, device, args.repeats)
+                for race in _races(names, args.sizes, device, args.format)
             ],
         }
         if not launch.is_first_rank():
@@ -59,16 +62,21 @@ def run(args: argparse.Namespace) -> None:
             _print(report)
 
 
-def _races(names: Sequence[str], numels: Sequence[int], device: torch.device) -> Iterator[Race]:
+def _races(
+    names: Sequence[str], numels: Sequence[int], device: torch.device, format: str
+) -> Iterator[Race]:
     for name in names:
-        if name in _FIXED_SIZE:
-            yield from _FIXED_SIZE[name](device)
-            continue
-        for numel in numels:
-            if name not in _LOCAL:
-                yield from races.collective(name, numel, device)
-            elif launch.is_first_rank():  # The others wait, and leave it the machine.
-                yield from _LOCAL[name](numel, device)
+        if name == "tensor_dist":
+            yield from races.tensor_dist(device)
+        elif name == "ddp":
+            yield from races.ddp(device, format)
+        elif name in races.COLLECTIVES:
+            for numel in numels:
+                yield from races.collective(name, numel, device, format)
+        elif launch.is_first_rank():  # The others wait, and leave it the machine.
+            local = races.adam if name == "adam" else partial(races.codec, format=format)
+            for numel in numels:
+                yield from local(numel, device)
 
 
 def _print(report: dict[str, Any]) -> None:

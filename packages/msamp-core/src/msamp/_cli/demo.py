@@ -1,4 +1,4 @@
-"""Train a small GPT under DDP, once exact and once with FP8 gradients, and compare the two."""
+"""Train a small GPT under DDP, once exact and once with rounded gradients, and compare the two."""
 
 import argparse
 import statistics
@@ -20,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 import msamp
 from msamp._bench import gpt, launch
 from msamp._bench.usage import UsageError
-from msamp._cli.arguments import positive
+from msamp._cli.arguments import add_format, positive
 from msamp._kernels import backends
 from msamp.ddp import FP8HookState, fp8_compress_hook
 
@@ -40,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--text", type=Path, metavar="FILE", help="default: Python's help topics")
     parser.add_argument("--ranks", type=positive, metavar="N", help="default: 2, or the launcher's")
     parser.add_argument("--steps", type=positive, metavar="N", default=400, help="default: 400")
+    add_format(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -49,25 +50,26 @@ def run(args: argparse.Namespace) -> None:
     ranks = launched or args.ranks or 2
     if ranks < 2:
         raise UsageError("one rank exchanges no gradients: use at least 2")
-    launch.on_ranks(_compare, ranks, gpt.read_text(args.text, CONTEXT), args.steps)
+    launch.on_ranks(_compare, ranks, gpt.read_text(args.text, CONTEXT), args.steps, args.format)
 
 
-def _compare(device: torch.device, text: bytes, steps: int) -> None:
+def _compare(device: torch.device, text: bytes, steps: int, format: str) -> None:
+    label = "FP8" if format == msamp.Recipe().format else format
     corpus = gpt.Corpus(text, CONTEXT, device)
     console = Console(quiet=not launch.is_first_rank())
     console.print(f"Training on {decimal(len(text))} of text, with {dist.get_world_size()} ranks.")
     with Progress(console=console) as progress:
         exact, fp8 = [
-            _train(corpus, device, steps, hooked, partial(progress.advance, task))
-            for hooked, task in [
-                (False, progress.add_task("exact", total=steps)),
-                (True, progress.add_task("FP8", total=steps)),
+            _train(corpus, device, steps, state, partial(progress.advance, task))
+            for state, task in [
+                (None, progress.add_task("exact", total=steps)),
+                (FP8HookState(recipe=msamp.Recipe(format)), progress.add_task(label, total=steps)),
             ]
         ]
     traffic = msamp.stats()["ddp"]
     error = _gradient_error(fp8.model, corpus.batch(BATCH, _batch_order()))
 
-    table = Table("", "exact", "FP8")
+    table = Table("", "exact", label)
     table.add_row("held-out loss", f"{exact.held_out_loss:.4f}", f"{fp8.held_out_loss:.4f}")
     table.add_row("gradient error", "-", f"{error:.2%}")
     table.add_row(
@@ -86,12 +88,16 @@ def _batch_order() -> torch.Generator:
 
 
 def _train(
-    corpus: gpt.Corpus, device: torch.device, steps: int, fp8: bool, tick: Callable[[], None]
+    corpus: gpt.Corpus,
+    device: torch.device,
+    steps: int,
+    state: FP8HookState | None,
+    tick: Callable[[], None],
 ) -> Run:
     torch.manual_seed(0)
     model = DistributedDataParallel(gpt.GPT(WIDTH, DEPTH, CONTEXT).to(device))
-    if fp8:
-        model.register_comm_hook(FP8HookState(), fp8_compress_hook)
+    if state:
+        model.register_comm_hook(state, fp8_compress_hook)
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, betas=(0.9, 0.95), fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / 20, 1 - step / steps)

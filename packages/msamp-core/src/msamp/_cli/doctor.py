@@ -1,8 +1,8 @@
-"""Check the installation and, under a launcher, measure from what size FP8 pays on this cluster."""
+"""Check the installation and, under a launcher, measure which format pays, and from what size."""
 
 import argparse
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,11 +13,14 @@ from rich.table import Table
 from msamp._bench import launch, races
 from msamp._bench.timing import OURS, Race, measure
 from msamp._cli import installation
-from msamp._cli.arguments import positive, size_text, sizes
+from msamp._cli.arguments import add_format, positive, size_text, sizes
 from msamp._engine.channel import channel_for
 from msamp._engine.topology import node_name
+from msamp._formats import Recipe
 
 _CLEAR_WIN = 1.05  # Closer than this, noise decides.
+_WORTH_MORE_ERROR = {"e4m3": 1.15, "e2m1": 1.4}
+"""How much faster than int8 a format must be. They have about 4 and 18 times its error."""
 _PEERS = ("bf16", "fp32")
 
 
@@ -28,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="2Ki,16Ki,128Ki,1Mi,8Mi",
         help="numbers of values to try; default: %(default)s",
     )
+    add_format(parser)
     parser.add_argument("--repeats", type=positive, metavar="N", default=5, help="default: 5")
     parser.add_argument("--json", action="store_true", help="print JSON rather than text")
 
@@ -37,11 +41,12 @@ def run(args: argparse.Namespace) -> int:
         report: dict[str, Any] = {
             "facts": installation.facts(device),
             "problems": installation.problems(device),
+            "recommended_format": "int8",
         }
         if (launch.launched_ranks() or 1) > 1:
             report["problems"] = _problems_of_all_ranks(report["problems"])
             if not report["problems"]:
-                report |= _measure(device, sorted(set(args.sizes)), args.repeats)
+                report |= _measure(device, sorted(set(args.sizes)), args.repeats, args.format)
         if launch.is_first_rank():
             print(json.dumps(report, indent=2)) if args.json else _print(report)
     return 1 if report["problems"] else 0
@@ -55,6 +60,12 @@ def wins_from(results: Sequence[dict[str, Any]], peer: str) -> int | None:
             break
         least = result["numel"]
     return least
+
+
+def recommend(speedups: Mapping[str, float]) -> str | None:
+    """Return the format to use, given each one's speed against bf16. None if none is faster."""
+    winners = [format for format, speedup in speedups.items() if speedup >= _CLEAR_WIN]
+    return max(winners, key=lambda f: speedups[f] / _WORTH_MORE_ERROR.get(f, 1), default=None)
 
 
 def _gathered(value: object) -> list[Any]:
@@ -71,7 +82,9 @@ def _problems_of_all_ranks(own: list[str]) -> list[str]:
     ]
 
 
-def _measure(device: torch.device, numels: Sequence[int], repeats: int) -> dict[str, Any]:
+def _measure(
+    device: torch.device, numels: Sequence[int], repeats: int, format: str
+) -> dict[str, Any]:
     nodes = _gathered(node_name())
     assert dist.group.WORLD is not None
     channel = channel_for(dist.group.WORLD, device)
@@ -82,7 +95,7 @@ def _measure(device: torch.device, numels: Sequence[int], repeats: int) -> dict[
         if rank
     }
     speeds = {f"link {name}": _link(peer, device, repeats) for name, peer in peers.items()}
-    for race in races.codec(numels[-1], device) if launch.is_first_rank() else ():
+    for race in races.codec(numels[-1], device, format) if launch.is_first_rank() else ():
         speeds[race.name] = {
             "values_per_second": race.numel / measure(race, device, repeats)["seconds"][OURS]
         }
@@ -91,13 +104,21 @@ def _measure(device: torch.device, numels: Sequence[int], repeats: int) -> dict[
         results = [
             measure(race, device, repeats)
             for numel in numels
-            for race in races.collective(name, numel, device)
+            for race in races.collective(name, numel, device, format)
         ]
         verdicts[name] = {
             peer: {"wins_from": wins_from(results, peer), "speedup": results[-1]["speedup"][peer]}
             for peer in _PEERS
         }
+    speedups = {
+        each: measure(race, device, repeats)["speedup"]["bf16"]
+        for each in ("int8", *_WORTH_MORE_ERROR)
+        for race in races.collective("all_reduce", numels[-1], device, each)
+    }
     return {
+        "format": format,
+        "all_reduce_against_bf16": speedups,
+        "recommended_format": None if channel.why_uncompressed() else recommend(speedups),
         "ranks_in_each_node": [nodes.count(node) for node in dict.fromkeys(nodes)],
         "exchange": "two-level" if two_level else "flat",
         "uncompressed_because": channel.why_uncompressed(),
@@ -150,18 +171,18 @@ def _print(report: dict[str, Any]) -> None:
     if "collectives" in report:
         table = Table("", *(f"against {peer}" for peer in _PEERS), box=None, pad_edge=False)
         for name, verdicts in report["collectives"].items():
-            table.add_row(
-                name, *(_verdict_text(verdicts[peer], report["largest_size"]) for peer in _PEERS)
-            )
+            table.add_row(name, *(_verdict_text(verdicts[peer], report) for peer in _PEERS))
         console.print(table)
         console.print(
             "DDP, FSDP and the adapters apply min_numel to each parameter and send them in "
             "buckets: keep its default there, and make the buckets at least this large."
         )
+        console.print(_advice(report))
     elif not report["problems"]:
         console.print(
-            "No problems found. To see whether FP8 pays on your links, start this as you start "
-            "your training, for example: torchrun --nproc-per-node 2 -m msamp doctor"
+            f'No problems found. Recommended: Recipe(format="{report["recommended_format"]}"), '
+            "which has the least error. To see which format pays on your links, start this as "
+            "you start your training, for example: torchrun --nproc-per-node 2 -m msamp doctor"
         )
 
 
@@ -171,9 +192,19 @@ def _speed_text(speed: dict[str, float]) -> str:
     return f"{speed['bits_per_second'] / 1e9:.2f} Gbit/s, {speed['latency_seconds'] * 1e6:.0f} us"
 
 
-def _verdict_text(verdict: dict[str, Any], largest: int) -> str:
-    speedup = f"{verdict['speedup']:.2f}x at {size_text(largest)}"
-    if verdict["wins_from"] is None:
-        return f"FP8 will not win here\n{speedup}"
-    least = verdict["wins_from"]
-    return f"FP8 wins from {size_text(least)}\n{speedup}\nRecipe(min_numel={least})"
+def _verdict_text(verdict: dict[str, Any], report: dict[str, Any]) -> str:
+    speedup = f"{verdict['speedup']:.2f}x at {size_text(report['largest_size'])}"
+    name, field = report["format"], f'"{report["format"]}", '
+    if name == Recipe().format:
+        name, field = "FP8", ""
+    if (least := verdict["wins_from"]) is None:
+        return f"{name} will not win here\n{speedup}"
+    return f"{name} wins from {size_text(least)}\n{speedup}\nRecipe({field}min_numel={least})"
+
+
+def _advice(report: dict[str, Any]) -> str:
+    speeds = ", ".join(f"{f} {x:.2f}x" for f, x in report["all_reduce_against_bf16"].items())
+    format = report["recommended_format"]
+    choice = f'Recipe(format="{format}")' if format else "stock bf16, since no format is faster"
+    size = size_text(report["largest_size"])
+    return f"An all-reduce of {size} values against bf16: {speeds}.\nRecommended: {choice}."

@@ -12,7 +12,7 @@ from torch.distributed import ProcessGroup, ReduceOp, Work
 from msamp._compat import raw_codes
 from msamp._compat.interception import Fp8Reductions
 from msamp._engine.guards import collective
-from msamp._formats import Dtypes, QType, check_qtype
+from msamp._formats import Dtypes, QType, refuse_block_format
 from msamp._kernels import backends
 from msamp.distributed import _lists
 from msamp.distributed._call import EXACT, is_outsider, make_call, root_of
@@ -100,7 +100,7 @@ class DistOp:
 def _reduce(
     name: str, tensor: Tensor, qtype: QType, dst: int | None, op: Any, group: Any, async_op: bool
 ) -> Work | None:
-    check_qtype(qtype)
+    refuse_block_format(name, qtype, "raw codes have no scales, so use msamp.distributed")
     if is_outsider(group, name):
         return None
     call = make_call(name, group, EXACT, async_op)

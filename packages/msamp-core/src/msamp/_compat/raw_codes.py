@@ -9,11 +9,11 @@ from torch.distributed import Work
 
 from msamp._compat.stored import RawCodes, stored_op
 from msamp._engine.entry import Call, check_tensors
-from msamp._formats import FORMATS, QType
+from msamp._formats import FP8_FORMATS, QType
 from msamp.distributed import _lists
 from msamp.distributed._cuts import UNCOUNTED, Cut, Span
 
-CODE_DTYPES = (torch.uint8, torch.int8, *(format.dtype for format in FORMATS.values()))
+CODE_DTYPES = (torch.uint8, torch.int8, *(format.dtype for format in FP8_FORMATS.values()))
 
 
 _CODES = Cut((Span(exact_because=UNCOUNTED),))
@@ -57,7 +57,7 @@ def reduce_scatter(
 
 def _codes(call: Call, tensors: Sequence[Tensor], qtype: QType) -> list[Tensor]:
     check_tensors(call.name, tensors)
-    allowed = (torch.uint8, torch.int8, FORMATS[qtype.value].dtype)
+    allowed = (torch.uint8, torch.int8, FP8_FORMATS[qtype.value].dtype)
     for tensor in tensors:
         if tensor.dtype not in allowed:
             raise TypeError(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from msamp._engine.layout import TYPE_OF, Context, Layout, Pieces
 from msamp._engine.ops import SUMS, average_factors, op_name, reduce_rows
-from msamp._formats import FORMATS, Codec, Dtypes, QType
+from msamp._formats import FP8_FORMATS, Codec, Dtypes, QType
 from msamp._kernels import codec as kernels
 from msamp._kernels import reference
 from msamp._kernels.coded import Coded
@@ -55,7 +55,9 @@ class Scaled(NamedTuple):
 
     @property
     def codec(self) -> Codec:
-        format = FORMATS.get(self.qtype.value, FORMATS["e4m3"])  # The kernels only copy bytes.
+        format = FP8_FORMATS.get(
+            self.qtype.value, FP8_FORMATS["e4m3"]
+        )  # The kernels only copy bytes.
         bits = 8 * Dtypes.get_dtype_from_qtype(self.qtype).itemsize
         return Codec(format, self.block_size, bits, scale_bytes=4 if self.block_size else 8)
 

@@ -13,6 +13,7 @@ from msamp._engine import entry, ops
 from msamp._engine.entry import Call
 from msamp._engine.guards import collective
 from msamp._engine.plan import Request
+from msamp._formats import refuse_block_format
 from msamp._kernels import codec
 from msamp._tensor import ScalingTensor
 from msamp.distributed import _lists
@@ -69,6 +70,9 @@ class TensorDist:
             raise TypeError(
                 f"TensorDist.all_reduce expects one qtype, but got {sorted(map(str, qtypes))}"
             )
+        for qtype in qtypes:
+            remedy = "dequantize it, and use msamp.distributed.all_reduce with that format"
+            refuse_block_format("TensorDist.all_reduce", qtype, remedy)
         if len({id(item.meta) for item in scaled}) < len(scaled):
             raise ValueError(
                 "TensorDist.all_reduce gives each tensor its own scale, but some share a meta"

@@ -45,7 +45,8 @@ def compute(
         recorded = (s.residual > 0) & (target.type == CODED)
         other = Operand(s.residual, 2 * s.first, np.where(recorded, TYPE_OF[torch.bfloat16], NONE))
     noise, amax_at = s.noise + s.first, 4 * s.number
-    rows = kernel.table(s.numel, source, target, other, noise, amax_at, s.power_of_two)
+    float16 = s.plain == TYPE_OF[torch.float16]
+    rows = kernel.table(s.numel, source, target, other, noise, amax_at, s.power_of_two, float16)
     return Table(rows, np.arange(len(rows)))
 
 

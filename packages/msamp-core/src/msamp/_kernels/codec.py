@@ -7,16 +7,16 @@ A `seed` asks for stochastic rounding (see `seeds`), and None for nearest-even.
 import torch
 from torch import Tensor
 
-from msamp._formats import FLOAT_DTYPES, Format, block_count
+from msamp._formats import FLOAT_DTYPES, Format, block_count, code_bytes
 from msamp._kernels.backends import backend, refuse_capture
+from msamp._kernels.blocks import scale_for
 from msamp._kernels.coded import Coded
-from msamp._kernels.reference import scale_for
 
 
 def empty(numel: int, format: Format, block_size: int | None, device: torch.device) -> Coded:
     """Allocate one row."""
-    codes = torch.empty(numel, dtype=torch.uint8, device=device)
-    scales = torch.empty(block_count(numel, block_size), dtype=torch.float32, device=device)
+    codes = torch.empty(code_bytes(numel, format), dtype=torch.uint8, device=device)
+    scales = torch.empty(block_count(numel, block_size), dtype=format.scale_dtype, device=device)
     return Coded(codes, scales, format, block_size)
 
 
@@ -37,11 +37,11 @@ def encode(
 ) -> None:
     """Write `values` to `target`, in one pass (two to find a scale for the whole tensor).
 
-    A block with inf or NaN gets a NaN scale and NaN codes. With `keep_scales` the target's scales
+    A block with inf or NaN gets a NaN scale. With `keep_scales`, for FP8, the target's scales
     are used as they are: finite values then saturate, and the others get non-finite codes.
     """
     check_coded(target, values, single_row=True)
-    check_values(values, target.codes)
+    check_values(values, values)
     if seed is not None:
         refuse_capture("stochastic rounding", values.device, "its seed")
     if target.block_size is None and not keep_scales:
@@ -54,14 +54,15 @@ def encode(
 def decode(source: Coded, target: Tensor, *, weight: float = 1.0) -> None:
     """Write `weight` times the sum of the source's rows, taken in order, to `target`."""
     check_coded(source, target)
-    check_values(target, source.codes)
+    check_values(target, target)
     if target.numel():
         backend(target.device).decode(source, weight, target)
 
 
-def decoded(source: Coded, *, weight: float = 1.0) -> Tensor:
-    """Return what `decode` gives, as a new float32 tensor."""
-    total = source.scales.new_empty(source.codes.shape[-1])
+def decoded(source: Coded, *, weight: float = 1.0, numel: int | None = None) -> Tensor:
+    """Return what `decode` gives, as a new float32 tensor. By default each byte is one code."""
+    length = source.codes.shape[-1] if numel is None else numel
+    total = source.scales.new_empty(length, dtype=torch.float32)
     decode(source, total, weight=weight)
     return total
 
@@ -72,11 +73,12 @@ def check_values(values: Tensor, like: Tensor) -> None:
         raise TypeError(f"expected float32, bfloat16 or float16 values, but got {values.dtype}")
     if (
         values.shape != like.shape[-1:]
+        or values.dim() != 1
         or not values.is_contiguous()
         or values.device != like.device
     ):
         raise ValueError(
-            f"expected {like.shape[-1]} contiguous values on {like.device}, but got shape "
+            f"expected {like.numel()} contiguous values on {like.device}, but got shape "
             f"{tuple(values.shape)} with strides {values.stride()} on {values.device}"
         )
 
@@ -86,8 +88,8 @@ def check_coded(coded: Coded, like: Tensor, single_row: bool = False) -> None:
     numel = like.numel()
     rows = () if single_row else coded.codes.shape[:-1][:1]
     for name, tensor, dtype, length in (
-        ("codes", coded.codes, torch.uint8, numel),
-        ("scales", coded.scales, torch.float32, block_count(numel, coded.block_size)),
+        ("codes", coded.codes, torch.uint8, code_bytes(numel, coded.format)),
+        ("scales", coded.scales, coded.format.scale_dtype, block_count(numel, coded.block_size)),
     ):
         if (
             tensor.dtype != dtype

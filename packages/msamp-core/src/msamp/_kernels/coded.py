@@ -16,11 +16,19 @@ DECODED_CEILING = float.fromhex("0x1.ff8p127")
 """The largest decoded value: just under float32's, so that an average cannot round up to inf."""
 
 
-class Coded(NamedTuple):
-    """FP8 codes with their scales: real = code * scale of its block.
+LARGE, LARGE_FLOAT16 = 2.0**126, 2.0**14
+"""A block is *large* if it has a value above a quarter of its dtype's range.
 
-    `codes` is uint8 and `scales` float32. Both are one row, or both are [rows, length]; a row is
-    contiguous. With `block_size` None a row has one scale.
+Its values must not grow, or they could overflow. So it is not rotated, and a bfloat16 scale is
+rounded down.
+"""
+
+
+class Coded(NamedTuple):
+    """Codes with their scales: real = code * scale of its block, unless that is rotated.
+
+    `codes` is uint8. A byte with two codes has the first in its low half. Codes and scales are one
+    contiguous row each, or [rows, length]. With `block_size` None a row has one scale.
     """
 
     codes: Tensor
@@ -31,8 +39,9 @@ class Coded(NamedTuple):
     @property
     def span(self) -> int:
         """How many values share a scale, as a positive number no larger than need be."""
-        length = max(self.codes.shape[-1], 1)
-        return min(self.block_size or length, length)
+        length = max(self.codes.shape[-1] * 8 // self.format.code_bits, 1)
+        block_size = self.block_size or length
+        return block_size if self.format.rotates else min(block_size, length)
 
 
 def for_each_value(per_block: Tensor, block_size: int, numel: int) -> Tensor:

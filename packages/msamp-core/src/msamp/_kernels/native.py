@@ -27,7 +27,7 @@ instruction_set = INSTRUCTION_SETS[0]
 
 # The enumerators of csrc/kernels.h.
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-_FORMATS = {"e4m3": 0, "e5m2": 1}
+_FORMATS = {"e4m3": 0, "e5m2": 1, "int8": 2, "e2m1": 3}
 _STORAGES = {torch.float32: 0, torch.float16: 1, torch.uint8: 2}
 
 
@@ -88,5 +88,7 @@ def _moment(moment: Moment) -> tuple[int, int, int]:
 
 def _coded(coded: Coded) -> tuple[int, ...]:
     codes, scales = coded.codes, coded.scales
-    rows = (1, 0, 0) if codes.dim() == 1 else (codes.shape[0], codes.stride(0), scales.stride(0))
+    rows = 1, 0, 0
+    if codes.dim() == 2:
+        rows = len(codes), codes.stride(0), scales.stride(0) * scales.element_size()
     return _address(codes), _address(scales), *rows, _FORMATS[coded.format.name], coded.span

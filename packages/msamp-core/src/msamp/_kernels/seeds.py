@@ -7,10 +7,19 @@ that is cut at `start` gives the same result if its second half gets `seed + sta
 import hashlib
 
 import torch
+from torch import Tensor
 
 from msamp._formats import Recipe
 
 MASK = 0xFFFFFFFF
+
+
+def random_bits(seed: int, count: int, device: torch.device) -> Tensor:
+    """Return 32 random bits, as int64, for each of `count` values (the lowbias32 hash)."""
+    bits = (torch.arange(count, device=device) + seed) & MASK
+    bits = ((bits ^ (bits >> 16)) * 0x7FEB352D) & MASK
+    bits = ((bits ^ (bits >> 15)) * 0x846CA68B) & MASK
+    return bits ^ (bits >> 16)
 
 
 def draw(recipe: Recipe) -> int | None:

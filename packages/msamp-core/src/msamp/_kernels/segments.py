@@ -33,7 +33,8 @@ CODED, BYTES, AMAX, NONE = -1, -2, -3, -4
 SCRATCH, AMAXES, FIRST_TENSOR = 0, 1, 2
 """Indices of tensors. The first is given with each launch, and the others with each call."""
 
-NUMEL, NOISE, AMAX_AT, POWER_OF_TWO, SOURCE, TARGET, OTHER, COLUMNS = 0, 1, 2, 3, 4, 8, 12, 16
+NUMEL, NOISE, AMAX_AT, POWER_OF_TWO, FLOAT16 = range(5)
+SOURCE, TARGET, OTHER, COLUMNS = range(5, 21, 4)
 """The columns of a table. Each operand takes four."""
 
 
@@ -54,6 +55,7 @@ def table(
     noise: Any = 0,
     amax_at: Any = 0,
     power_of_two: Any = False,
+    float16: Any = False,
 ) -> Column:
     """Return a table with a row for each segment.
 
@@ -61,10 +63,12 @@ def table(
         other: Earlier values, or a residual: see `Stage`.
         noise: What is added to the launch's seed for the segment's first value.
         amax_at: Where the largest magnitude of the segment's tensor is, if that has one scale.
-        power_of_two: Round new scales up to powers of two.
+        power_of_two: Round new FP8 scales up to powers of two.
+        float16: The values end in that dtype, which says when a block is large.
     """
     rows = np.empty((len(numel), COLUMNS), np.int64)
-    for index, column in enumerate((numel, noise, amax_at, power_of_two, *source, *target, *other)):
+    columns = numel, noise, amax_at, power_of_two, float16, *source, *target, *other
+    for index, column in enumerate(columns):
         rows[:, index] = column
     return rows
 

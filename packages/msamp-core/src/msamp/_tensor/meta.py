@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from msamp._formats import Dtypes, QType, check_qtype
+from msamp._formats import FORMATS, QType, check_block_size, check_qtype, needs_blocks
 
-FORMAT_VERSION = 1
-"""Of a pickled `ScalingMeta`, and so of the `ScalingTensor` that holds it."""
+FORMAT_VERSIONS = (1, 2)
+"""Of a pickled `ScalingMeta`, and so of the `ScalingTensor` that holds it.
+
+Version 2 adds the formats "int8" and "e2m1", and only they are written with it.
+"""
 
 
 class ScalingMeta:
@@ -19,11 +22,11 @@ class ScalingMeta:
     Args:
         qtype: How the values are stored: a member of `Dtypes`.
         scale: The reciprocal of `scale_inv`, and another way to give it.
-        scale_inv: One float32 number (default 1), or one for each block.
+        scale_inv: One float32 number (default 1), or one for each block: in "e2m1", bfloat16.
         amax: The largest magnitudes of the last `window_size` casts, the newest first.
         window_size: How many casts a scale takes into account.
         group: Where `cast(sync=True)` agrees on the scale. It is not saved.
-        block_size: How many consecutive FP8 values share a scale. None: all of them.
+        block_size: How many consecutive values share a scale. None: all of them.
     """
 
     __module__ = "msamp"  # Saved files name the public path.
@@ -42,10 +45,12 @@ class ScalingMeta:
         check_qtype(qtype)
         if not isinstance(window_size, int) or window_size < 1:
             raise ValueError(f"window_size must be a positive integer, but got {window_size!r}")
-        if block_size is not None and (block_size < 1 or not Dtypes.is_fp8_qtype(qtype)):
+        if block_size is not None and (block_size < 1 or qtype.value not in FORMATS):
             raise ValueError(
-                f"block_size must be positive and for FP8, but got {block_size} for {qtype}"
+                f"block_size must be positive and for codes, but got {block_size} for {qtype}"
             )
+        if needs_blocks(qtype):
+            check_block_size(FORMATS[qtype.value], block_size)
         self.qtype = qtype
         self.window_size = window_size
         self.group = group
@@ -54,9 +59,9 @@ class ScalingMeta:
             self.scale = _float32(1.0 if scale is None else scale)
         else:
             # It is changed in place, so one number that several metas are made from is copied.
-            self.scale_inv = _float32(scale_inv) if block_size else _float32(scale_inv).clone()
+            self.scale_inv = self._scales(scale_inv) if block_size else _float32(scale_inv).clone()
         if amax is None:
-            self.amax = self.scale_inv.new_zeros(window_size)
+            self.amax = self.scale_inv.new_zeros(window_size, dtype=torch.float32)
         else:
             self.amax = _float32(amax).reshape(-1).to(self.scale_inv.device, copy=True)
         if len(self.amax) != window_size:
@@ -71,7 +76,12 @@ class ScalingMeta:
 
     @scale.setter
     def scale(self, scale: Tensor | float) -> None:
-        self.scale_inv = _float32(scale).reciprocal()
+        self.scale_inv = self._scales(_float32(scale).reciprocal())
+
+    def _scales(self, numbers: Tensor | float) -> Tensor:
+        format = FORMATS.get(self.qtype.value)
+        dtype = format.scale_dtype if format else torch.float32
+        return torch.as_tensor(numbers, dtype=dtype).detach()
 
     def clone(self) -> "ScalingMeta":
         """Return a copy with tensors of its own, and the same group."""
@@ -92,7 +102,7 @@ class ScalingMeta:
 
     def __getstate__(self) -> dict[str, Any]:
         return {
-            "version": FORMAT_VERSION,
+            "version": FORMAT_VERSIONS[needs_blocks(self.qtype)],
             "qtype": self.qtype.value,
             "scale_inv": self.scale_inv,
             "amax": self.amax,
@@ -101,9 +111,9 @@ class ScalingMeta:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["version"] != FORMAT_VERSION:
+        if state["version"] not in FORMAT_VERSIONS:
             raise ValueError(
-                f"this msamp reads ScalingMeta format {FORMAT_VERSION}, but the file has format "
+                f"this msamp reads ScalingMeta formats {FORMAT_VERSIONS}, but the file has format "
                 f"{state['version']}: upgrade msamp"
             )
         self.qtype = QType(state["qtype"])

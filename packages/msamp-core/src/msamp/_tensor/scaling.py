@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from msamp._formats import FORMATS, QType
+from msamp._formats import FP8_FORMATS, QType
 from msamp._kernels import codec
+from msamp._kernels.blocks import power_of_two_above
 from msamp._kernels.coded import Coded
-from msamp._kernels.reference import power_of_two_above
 
 
 def power_of_two_scale(amax: Tensor, qtype: QType) -> Tensor:
@@ -29,7 +29,7 @@ def store(real: Tensor, scale_inv: Tensor, qtype: QType, value: Tensor) -> None:
     top = torch.finfo(real.dtype).max
     limit = min(top, 2.0 ** math.floor(math.log2(top)) * (2 - _limits(qtype).eps))
     real = real.clamp(-limit, limit)  # An inf has made the scale NaN already.
-    if qtype.value in FORMATS:
+    if qtype.value in FP8_FORMATS:
         codec.encode(real, one_scale(value, scale_inv, qtype), keep_scales=True)
     else:
         value.copy_(real.float() / scale_inv)
@@ -37,9 +37,9 @@ def store(real: Tensor, scale_inv: Tensor, qtype: QType, value: Tensor) -> None:
 
 def one_scale(codes: Tensor, scale_inv: Tensor, qtype: QType) -> Coded:
     """Return flat FP8 codes, or rows of them, with their one scale each."""
-    return Coded(codes, scale_inv.reshape(*codes.shape[:-1], 1), FORMATS[qtype.value], None)
+    return Coded(codes, scale_inv.reshape(*codes.shape[:-1], 1), FP8_FORMATS[qtype.value], None)
 
 
 def _limits(qtype: QType) -> torch.finfo:
-    fp8 = FORMATS.get(qtype.value)
+    fp8 = FP8_FORMATS.get(qtype.value)
     return torch.finfo(fp8.dtype if fp8 else getattr(torch, qtype.value))

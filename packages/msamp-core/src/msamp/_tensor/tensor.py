@@ -1,6 +1,7 @@
 """`ScalingTensor`, and the two ways to make one from real values."""
 
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,8 +15,9 @@ from msamp._formats import (
     QType,
     Recipe,
     block_count,
-    check_qtype,
     check_recipe,
+    code_bytes,
+    refuse_block_format,
 )
 from msamp._kernels import codec, seeds
 from msamp._kernels.coded import Coded
@@ -27,13 +29,18 @@ class ScalingTensor:
     """Stored values and their `ScalingMeta`. It is storage, and takes no part in autograd.
 
     Args:
-        value: The stored values: uint8 codes for FP8. They are shared, not copied.
+        value: The stored values: uint8 codes for the low-bit formats. They are shared, not copied.
         meta: Their scale. With blocks, these run over `value` in row-major order.
+        shape: That of the real values, if it is not `value`'s: "e2m1" has two codes in a byte.
     """
 
     __module__ = "msamp"  # Saved files name the public path.
 
-    def __init__(self, value: Tensor, meta: ScalingMeta) -> None:
+    _shape: tuple[int, ...] | None = None
+
+    def __init__(
+        self, value: Tensor, meta: ScalingMeta, *, shape: Sequence[int] | None = None
+    ) -> None:
         if not isinstance(value, Tensor) or not isinstance(meta, ScalingMeta):
             raise TypeError(
                 "ScalingTensor expects a tensor and a ScalingMeta, but got "
@@ -42,10 +49,22 @@ class ScalingTensor:
         dtype = Dtypes.get_dtype_from_qtype(meta.qtype)
         if value.dtype != dtype:
             raise TypeError(f"{meta.qtype} is stored as {dtype}, but got {value.dtype}")
-        scales = block_count(value.numel(), meta.block_size)
+        format, given = (
+            FORMATS.get(meta.qtype.value),
+            torch.Size(value.shape if shape is None else shape),
+        )
+        if format and format.code_bits < 8:
+            fits, self._shape = value.numel() == code_bytes(given.numel(), format), tuple(given)
+        else:
+            fits = given == value.shape
+        if not fits:
+            raise ValueError(
+                f"{meta.qtype} stored as {tuple(value.shape)} cannot have shape={tuple(given)}"
+            )
+        scales = block_count(given.numel(), meta.block_size)
         if meta.scale_inv.numel() != scales:
             raise ValueError(
-                f"{value.numel()} values with block_size={meta.block_size} need {scales} scales, "
+                f"{given.numel()} values with block_size={meta.block_size} need {scales} scales, "
                 f"but got {meta.scale_inv.numel()}"
             )
         meta._move(value.device)
@@ -58,14 +77,14 @@ class ScalingTensor:
 
     @property
     def shape(self) -> torch.Size:
-        return self.value.shape
+        return self.value.shape if self._shape is None else torch.Size(self._shape)
 
     @property
     def device(self) -> torch.device:
         return self.value.device
 
     def numel(self) -> int:
-        return self.value.numel()
+        return self.shape.numel()
 
     def dequantize(self, dtype: torch.dtype | None = None, *, out: Tensor | None = None) -> Tensor:
         """Return the real values, in `out` if it is given. The default dtype is float32."""
@@ -79,13 +98,13 @@ class ScalingTensor:
                 f"on {self.device}, but got {out.dtype} of shape {tuple(out.shape)} on {out.device}"
             )
         with torch.no_grad():
-            if not Dtypes.is_fp8_qtype(self.qtype):
+            if self.qtype.value not in FORMATS:
                 out.copy_(self.value.float() * self.meta.scale_inv.reshape(()))
             elif out.is_contiguous() and out.dtype in FLOAT_DTYPES:
                 codec.decode(self._coded(), out.view(-1))
                 torch.autograd.graph.increment_version(out)
             else:
-                out.copy_(codec.decoded(self._coded()).view(self.shape))
+                out.copy_(codec.decoded(self._coded(), numel=self.numel()).view(self.shape))
         return out
 
     def cast(self, qtype: QType) -> "ScalingTensor":
@@ -95,21 +114,28 @@ class ScalingTensor:
         return other
 
     def mul_(self, number: Tensor | float) -> "ScalingTensor":
-        """Multiply by a number. Only the scale changes, so nothing is rounded to FP8 again."""
+        """Multiply by a number. Only the scale changes, so no value is rounded again."""
         _check_number("mul_", number)
-        self.meta.scale_inv *= number
+        self.meta.scale_inv *= self._for_scales(number)
         self.meta.amax *= _magnitude(number)
         return self
 
     def div_(self, number: Tensor | float) -> "ScalingTensor":
         """Divide by a number. Only the scale changes."""
         _check_number("div_", number)
-        self.meta.scale_inv /= number
+        self.meta.scale_inv /= self._for_scales(number)
         self.meta.amax /= _magnitude(number)
         return self
 
+    def _for_scales(self, number: Tensor | float) -> Tensor | float:
+        """A scale's sign marks a rotated block, so in that format the codes take the number's."""
+        if self.qtype is not QType.kint8_rotated:
+            return number
+        self.value.view(torch.int8).mul_(1 - 2 * (number < 0))
+        return _magnitude(number)
+
     def clone(self) -> "ScalingTensor":
-        return ScalingTensor(self.value.clone(), self.meta.clone())
+        return ScalingTensor(self.value.clone(), self.meta.clone(), shape=self._shape)
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "ScalingTensor":
         """Return these values on `device`: this same object if they are there."""
@@ -118,7 +144,7 @@ class ScalingTensor:
         value = self.value.to(device, non_blocking=non_blocking)
         if value is self.value:
             return self
-        return ScalingTensor(value, self.meta._to(value.device, non_blocking))
+        return ScalingTensor(value, self.meta._to(value.device, non_blocking), shape=self._shape)
 
     def has_inf_or_nan(self) -> bool:
         """Return whether any real value is inf or NaN. On a GPU this waits for the device."""
@@ -145,7 +171,7 @@ class ScalingTensor:
 def quantize(
     x: Tensor, recipe: Recipe = Recipe(), *, out: ScalingTensor | None = None
 ) -> ScalingTensor:
-    """Round `x` to FP8 as the collectives do: each block's largest value maps to the format's.
+    """Round `x` to `recipe.format`, as the collectives do.
 
     `out`, an earlier result for the same shape and recipe, is overwritten and returned.
     """
@@ -158,7 +184,8 @@ def quantize(
         )
         scales = scales.view(()) if recipe.block_size is None else scales
         meta = ScalingMeta(qtype, scale_inv=scales, block_size=recipe.block_size)
-        out = ScalingTensor(codes.view(x.shape), meta)
+        packed = FORMATS[recipe.format].code_bits < 8
+        out = ScalingTensor(codes if packed else codes.view(x.shape), meta, shape=x.shape)
     elif not (
         isinstance(out, ScalingTensor)
         and (out.shape, out.qtype, out.meta.block_size) == (x.shape, qtype, recipe.block_size)
@@ -183,7 +210,7 @@ def cast(
             result has a copy, so a later cast with the same `meta` leaves it as it is.
         sync: Take the largest amax in `meta.group`, so that its ranks get the same scale.
     """
-    check_qtype(qtype)
+    refuse_block_format("cast", qtype, "it has one scale, so use msamp.quantize")
     real = _flat_real("cast", x)
     if meta is None:  # Made on the device: a copy from the host would wait for it.
         meta = ScalingMeta(qtype, scale_inv=x.new_ones((), dtype=torch.float32))

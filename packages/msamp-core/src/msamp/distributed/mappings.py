@@ -1,8 +1,8 @@
 """The mappings between the regions of a tensor- or sequence-parallel model.
 
-Each is exact by default, and with `recipe` sends FP8 in both directions. A group of one, or None,
-communicates nothing. The four that have a backward never write to their input or to the incoming
-gradient, and work under activation checkpointing and `torch.compile`.
+Each is exact by default, and with `recipe` sends its forward format in both directions. A group of
+one, or None, communicates nothing. The four that have a backward never write to their input or to
+the incoming gradient, and work under activation checkpointing and `torch.compile`.
 """
 
 from typing import Any
@@ -167,7 +167,9 @@ def _compressed(
     step: str, output: Tensor, x: Tensor, group: Any, recipe: Recipe, async_op: bool = False
 ) -> Work | None:
     name = {"gather": "all_gather_into_tensor", "reduce_scatter": "reduce_scatter_tensor"}
-    call = make_call(name.get(step, step), group, recipe, async_op, of_activations=True)
+    call = make_call(
+        name.get(step, step), group, recipe.for_forward(), async_op, of_activations=True
+    )
     if step == "gather":
         return _collectives.gather_one(call, output, x)
     if step == "reduce_scatter":
@@ -189,12 +191,13 @@ def _sum_in_place(x: Tensor, group: ProcessGroup, recipe: Recipe | None) -> None
 # group goes by its name and the recipe by its fields, with no format for an exact mapping.
 def _op_arguments(
     group: Any, recipe: Recipe | None
-) -> tuple[str, str | None, int | None, str, int]:
+) -> tuple[str, str | None, int | None, str, int, str | None]:
     if recipe is None and isinstance(group, FP8Group):
         recipe = group.recipe
     if recipe is None:
-        return group.group_name, None, None, "", 0
-    return group.group_name, recipe.format, recipe.block_size, recipe.rounding, recipe.min_numel
+        return group.group_name, None, None, "", 0, None
+    fields = recipe.block_size, recipe.rounding, recipe.min_numel, recipe.forward_format
+    return group.group_name, recipe.format, *fields
 
 
 def _from_op_arguments(
@@ -206,9 +209,16 @@ def _from_op_arguments(
 
 @torch.library.custom_op("msamp::all_reduce_", mutates_args=["x"])
 def _all_reduce_(
-    x: Tensor, group: str, format: str | None, block_size: int | None, rounding: str, min_numel: int
+    x: Tensor,
+    group: str,
+    format: str | None,
+    block_size: int | None,
+    rounding: str,
+    min_numel: int,
+    forward_format: str | None,
 ) -> None:
-    _sum_in_place(x, *_from_op_arguments(group, format, block_size, rounding, min_numel))
+    fields = block_size, rounding, min_numel, forward_format
+    _sum_in_place(x, *_from_op_arguments(group, format, *fields))
 
 
 @torch.library.custom_op("msamp::collective", mutates_args=())
@@ -221,8 +231,10 @@ def _collective(
     block_size: int | None,
     rounding: str,
     min_numel: int,
+    forward_format: str | None,
 ) -> Tensor:
-    process_group, recipe = _from_op_arguments(group, format, block_size, rounding, min_numel)
+    fields = block_size, rounding, min_numel, forward_format
+    process_group, recipe = _from_op_arguments(group, format, *fields)
     if step != "all_reduce":
         return _start(x, step, process_group, recipe, async_op=False)[0]
     output = x.clone(memory_format=torch.contiguous_format)

@@ -14,7 +14,9 @@ class Calls:
         # The whole parameter has been held against min_numel, so a piece's own size does not count.
         self._for_gradients = dataclasses.replace(recipe, min_numel=0)
         # Forward, recomputation and backward gather apart, and must all get the same weights.
-        self._for_weights = dataclasses.replace(self._for_gradients, rounding="nearest")
+        self._for_weights = dataclasses.replace(
+            self._for_gradients.for_forward(), rounding="nearest"
+        )
 
     def weights(self, group: ProcessGroup, async_op: bool = False) -> Call:
         return make_call("fsdp.all_gather", group, self._for_weights, async_op, "fsdp_weights")

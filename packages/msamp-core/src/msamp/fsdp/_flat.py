@@ -33,7 +33,7 @@ class Member:
     name: str
     shape: torch.Size
     format: str | None
-    """The FP8 format that it is gathered in, or None."""
+    """The format that it is gathered in, or None."""
     exact_because: str | None
     unsharded: slice
     """Where it lies in the unsharded flat parameter."""
@@ -68,7 +68,7 @@ class FP8FlatParamHandle(_internals.FlatHandle):
             members[name] = Member(
                 name=name,
                 shape=shape,
-                format=None if reason else self.recipe.format,
+                format=None if reason else self.recipe.for_forward().format,
                 exact_because=reason,
                 unsharded=slice(offset, stop),
                 sharded=tuple(
@@ -88,7 +88,7 @@ class FP8FlatParamHandle(_internals.FlatHandle):
         if name not in self.members or self.members[name].format is None:
             choices = [member.name for member in self.members.values() if member.format]
             raise ValueError(f"expected an FP8 member, one of {choices}, but got {name!r}")
-        sent = Codec.of(self.recipe, self._shards)
+        sent = Codec.of(self.recipe.for_forward(), self._shards)
         spans, block_size = self.members[name].sharded, sent.block_size
         counts = [block_count(s.stop - s.start, block_size) * (s.stop > s.start) for s in spans]
         values = self._master_shard()[spans[self.rank]].to(self._sent_dtype())

@@ -96,7 +96,7 @@ class _AllGather(_Collective):
         self._kept: dict[ShardedParameter, KeptWeight] = {}
         for p in filter(self._can_stay_fp8, unit.parameters):
             fp8 = any(may_use_fp8_matmul(vars(layer)["gemm"], unit.device) for layer, _ in p.users)
-            codec = Codec.of(recipe, unit.shards)
+            codec = Codec.of(recipe.for_forward(), unit.shards)
             self._kept[p] = KeptWeight(p.shape, p.shard_numel, codec, for_fp8_matmul=fp8)
             p.keep_with(self._kept[p])
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from msamp._formats import FLOAT_DTYPES, Codec
+from msamp._formats import FLOAT_DTYPES, FP8_FORMATS, Codec
 from msamp._kernels import backends, segments
 from msamp._kernels.segments import CODED, FIRST_TENSOR, SCRATCH, Kernel, Operand, Stage
 from msamp.distributed._cuts import Span
@@ -19,14 +19,15 @@ class KeptWeight:
 
     Args:
         for_fp8_matmul: Use power-of-two scales. The matmul's one scale is a power of two as well,
-            so moving to it changes only the codes' exponents, and is no second rounding.
+            so moving to it changes only the codes' exponents, and is no second rounding. The
+            formats that are not FP8 are decoded, and rounded to FP8 for the matmul.
     """
 
     def __init__(
         self, shape: torch.Size, shard_numel: int, codec: Codec, for_fp8_matmul: bool
     ) -> None:
         self._shape, self._numel, self._codec = shape, shard_numel, codec
-        self._for_fp8_matmul = for_fp8_matmul
+        self._for_fp8_matmul = for_fp8_matmul and codec.format.name in FP8_FORMATS
         self.nbytes = codec.nbytes(shard_numel)
         self._outgoing: list[Tensor] = []
         self._exact: Tensor | None = None

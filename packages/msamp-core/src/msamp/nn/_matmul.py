@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from msamp._formats import FLOAT_DTYPES, FORMATS, QType
-from msamp._kernels import codec, reference
+from msamp._formats import FLOAT_DTYPES, FP8_FORMATS, QType
+from msamp._kernels import blocks, codec
 from msamp._tensor.scaling import power_of_two_scale
 from msamp.nn._coded_weight import CodedWeight, values_of
 
@@ -110,7 +110,7 @@ class _CastingMatmul(torch.autograd.Function):
 def _by_rows(matrix: Tensor, format: str) -> Scaled:
     """Round under a scale for each row. inf or NaN makes that NaN, and so its row of a product."""
     amax = matrix.abs().amax(dim=1, keepdim=True).float()
-    scales = reference.scale_for(amax, FORMATS[format])
+    scales = blocks.scale_for(amax, FP8_FORMATS[format])
     return _padded(matrix / scales, format), scales
 
 
@@ -124,7 +124,7 @@ def _weight_to_fp8(weight: Tensor) -> Scaled:
 def _padded(scaled: Tensor, format: str) -> Tensor:
     rows, columns = scaled.shape
     padded = F.pad(scaled, (0, -columns % _ALIGNMENT, 0, -rows % _ALIGNMENT))
-    return padded.to(FORMATS[format].dtype)
+    return padded.to(FP8_FORMATS[format].dtype)
 
 
 def _product(left: Scaled, right: Tensor, columns: int, dtype: torch.dtype) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from msamp import _roles
-from msamp._formats import FLOAT_DTYPES, Dtypes, QType
+from msamp._formats import FLOAT_DTYPES, FORMATS, Dtypes, QType
 from msamp.nn._linear import CastingLinear, FP8Linear, Gemm, check_gemm
 
 Exclude = str | Iterable[str] | Callable[[str, nn.Module], bool] | None
@@ -69,9 +69,9 @@ def make_casting(layer: nn.Module) -> bool:
 
 
 def _weight_dtype(qtype: QType | None) -> torch.dtype | None:
-    if Dtypes.is_fp8_qtype(qtype):
+    if isinstance(qtype, QType) and qtype.value in FORMATS:
         raise ValueError(
-            f"weight_qtype={qtype} would round the master weights to FP8. The matmul's copy is FP8 "
+            f"weight_qtype={qtype} would round the master weights. The matmul's copy is FP8 "
             "already: store them as Dtypes.kbfloat16, kfloat16 or kfloat32"
         )
     return None if qtype is None else Dtypes.get_dtype_from_qtype(qtype)

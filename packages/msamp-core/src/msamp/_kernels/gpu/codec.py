@@ -1,4 +1,4 @@
-"""Encoding and decoding one tensor, and the steps that the kernel for tables shares."""
+"""Encoding and decoding one tensor."""
 
 from typing import Any
 
@@ -9,33 +9,17 @@ from torch import Tensor
 
 from msamp._formats import Format
 from msamp._kernels import reference
-from msamp._kernels.coded import DECODED_CEILING, SCALE_FLOOR, Coded
+from msamp._kernels.coded import Coded
+from msamp._kernels.gpu.blocks import codes_for, sum_rows, with_new_scales
 from msamp._kernels.gpu.launch import TILE, launch, memory, signed
-from msamp._kernels.gpu.numerics import (
-    INFINITY_BITS,
-    MAGNITUDE_BITS,
-    NAN_BITS,
-    NAN_CODE,
-    bits,
-    bits_of,
-    floats,
-    load,
-    load_real,
-    magnitude_code,
-    random_bits,
-    store_real,
-    widen,
-)
-
-CEILING_BITS = tl.constexpr(bits_of(DECODED_CEILING))
-FLOOR_BITS = tl.constexpr(bits_of(SCALE_FLOOR))
+from msamp._kernels.gpu.numerics import bits_of, load, load_real, random_bits, store_real
 
 
 def encode(values: Tensor, target: Coded, seed: int | None, keep_scales: bool) -> None:
     if not fits_a_tile(target.block_size):
         return reference.encode(values, target, seed, keep_scales)
     seed = None if seed is None else signed(seed)
-    return _launch(target, values=memory(values), seed=seed, KEEP_SCALES=keep_scales)
+    return _launch(target, len(values), values=memory(values), seed=seed, KEEP_SCALES=keep_scales)
 
 
 def decode(source: Coded, weight: float, target: Tensor) -> None:
@@ -45,7 +29,7 @@ def decode(source: Coded, weight: float, target: Tensor) -> None:
     if source.codes.dim() == 2:
         strides = {"codes_stride": source.codes.stride(0), "scales_stride": source.scales.stride(0)}
         rows = {"ROWS": len(source.codes), **strides}
-    return _launch(source, out=memory(target), weight=weight, **rows)
+    return _launch(source, len(target), out=memory(target), weight=weight, **rows)
 
 
 def try_a_launch(device: torch.device) -> None:
@@ -73,6 +57,7 @@ def tiling(format: Format, block_size: int | None) -> dict[str, Any]:
         "MANTISSA_BITS": format.mantissa_bits,
         "BIAS": format.bias,
         "MAX_BITS": bits_of(format.max),
+        "IN_A_BYTE": 8 // format.code_bits,
         "BLOCKS": TILE // width,
         "WIDTH": width,
         "BLOCK": block,
@@ -89,15 +74,15 @@ _UNUSED = dict.fromkeys(["values", "out", "seed"]) | {
 }
 
 
-def _launch(coded: Coded, **arguments: Any) -> None:
-    numel, constants = coded.codes.shape[-1], tiling(coded.format, coded.block_size)
+def _launch(coded: Coded, numel: int, **arguments: Any) -> None:
+    constants = tiling(coded.format, coded.block_size)
     launch(
         _encode_or_decode,
         triton.cdiv(numel, constants["BLOCKS"] * constants["BLOCK"]),
         coded.codes.device,
         **_UNUSED | arguments | constants,
         codes=coded.codes,
-        scales=coded.scales,
+        scales=memory(coded.scales),
         numel=numel,
     )
 
@@ -118,6 +103,7 @@ def _encode_or_decode(
     MANTISSA_BITS: tl.constexpr,
     BIAS: tl.constexpr,
     MAX_BITS: tl.constexpr,
+    IN_A_BYTE: tl.constexpr,
     BLOCKS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -128,22 +114,26 @@ def _encode_or_decode(
     blocks = first + tl.arange(0, BLOCKS)[:, None]
     columns = tl.arange(0, WIDTH)[None, :]
     at = blocks * BLOCK + columns
+    byte_columns = tl.arange(0, WIDTH // IN_A_BYTE)[None, :]
+    code_at = blocks * (BLOCK // IN_A_BYTE) + byte_columns
     scale_at = blocks * 0 if ONE_SCALE else blocks
     whole = ((first + BLOCKS) * BLOCK <= numel) & (WIDTH == BLOCK)
     # The body is compiled twice: without masks, and with them for a tile that is not whole.
     for MASKED in tl.static_range(2):
         if whole != (MASKED == 1):
             mask = (at < numel) & (columns < BLOCK) if MASKED else None
+            in_bounds = (code_at * IN_A_BYTE < numel) & (byte_columns < BLOCK // IN_A_BYTE)
+            code_mask = in_bounds if MASKED else None
             scale_mask = blocks * BLOCK < numel if MASKED else None
             if out is not None:
-                real = sum_rows(
-                    codes + at,
+                real, _rotated, _all_rotated = sum_rows(
+                    codes + code_at,
                     scales + scale_at,
                     ROWS,
                     codes_stride,
                     scales_stride,
                     weight,
-                    mask,
+                    code_mask,
                     scale_mask,
                     MANTISSA_BITS,
                 )
@@ -153,60 +143,11 @@ def _encode_or_decode(
                 if KEEP_SCALES:
                     scale = load(scales + scale_at, scale_mask)
                 else:
-                    scale = scale_for(block_amaxes(real), MAX_BITS)
-                    tl.store(scales + scale_at, scale, scale_mask)
+                    float16 = 1 if values.dtype.element_ty == tl.float16 else 0
+                    real, scale = with_new_scales(
+                        real, None, None, float16, MANTISSA_BITS, MAX_BITS
+                    )
+                    store_real(scales + scale_at, scale, scale_mask)
                 random = None if seed is None else random_bits(seed, at)
-                tl.store(
-                    codes + at, codes_for(real, scale, random, MANTISSA_BITS, BIAS, MAX_BITS), mask
-                )
-
-
-@triton.jit
-def sum_rows(
-    codes: tl.tensor,
-    scales: tl.tensor,
-    ROWS: tl.constexpr,
-    codes_stride: tl.tensor,
-    scales_stride: tl.tensor,
-    weight: tl.tensor,
-    mask: tl.tensor,
-    scale_mask: tl.tensor,
-    MANTISSA_BITS: tl.constexpr,
-) -> tl.tensor:
-    total = widen(load(codes, mask), MANTISSA_BITS) * (load(scales, scale_mask) * weight)
-    for index in range(1, ROWS):
-        row = tl.full((), index, tl.int64)
-        scale = load(scales + row * scales_stride, scale_mask) * weight
-        total += widen(load(codes + row * codes_stride, mask), MANTISSA_BITS) * scale
-    return total
-
-
-@triton.jit
-def block_amaxes(real: tl.tensor) -> tl.tensor:
-    """Return bits: compared as integers, NaN beats infinity."""
-    return tl.max(bits(real) & MAGNITUDE_BITS, axis=1, keep_dims=True)
-
-
-@triton.jit
-def scale_for(amax: tl.tensor, MAX_BITS: tl.constexpr) -> tl.tensor:
-    largest = floats(tl.full(amax.shape, MAX_BITS, tl.int32))
-    scale = tl.div_rn(floats(tl.minimum(amax, CEILING_BITS)), largest)
-    return floats(tl.where(amax < INFINITY_BITS, tl.maximum(bits(scale), FLOOR_BITS), NAN_BITS))
-
-
-@triton.jit
-def codes_for(
-    real: tl.tensor,
-    scale: tl.tensor,
-    random: tl.tensor,
-    MANTISSA_BITS: tl.constexpr,
-    BIAS: tl.constexpr,
-    MAX_BITS: tl.constexpr,
-) -> tl.tensor:
-    scaled = real * tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale)
-    code = magnitude_code(
-        tl.minimum(bits(scaled) & MAGNITUDE_BITS, MAX_BITS), random, MANTISSA_BITS, BIAS
-    )
-    # The code after the largest finite one, which only saturation can have led to.
-    code += ((bits(real) & MAGNITUDE_BITS) == INFINITY_BITS).to(tl.int32)
-    return tl.where(scaled == scaled, code | ((bits(scaled) >> 24) & 0x80), NAN_CODE).to(tl.uint8)
+                rounded = codes_for(real, scale, random, MANTISSA_BITS, BIAS, MAX_BITS)
+                tl.store(codes + code_at, rounded, code_mask)

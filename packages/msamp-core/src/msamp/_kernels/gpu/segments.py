@@ -12,16 +12,18 @@ from torch import Tensor
 
 from msamp._formats import ALIGNMENT
 from msamp._kernels import reference, segments
-from msamp._kernels.gpu.codec import (
+from msamp._kernels.gpu.blocks import (
     CEILING_BITS,
+    E2M1,
     FLOOR_BITS,
     block_amaxes,
     codes_for,
-    fits_a_tile,
+    decoded,
     scale_for,
     sum_rows,
-    tiling,
+    with_new_scales,
 )
+from msamp._kernels.gpu.codec import fits_a_tile, tiling
 from msamp._kernels.gpu.launch import launch, signed
 from msamp._kernels.gpu.numerics import (
     INFINITY_BITS,
@@ -31,12 +33,12 @@ from msamp._kernels.gpu.numerics import (
     load_real,
     random_bits,
     store_real,
-    widen,
 )
 from msamp._kernels.segments import Column, Kernel, Stage
 
 _NUMEL, _NOISE = tl.constexpr(segments.NUMEL), tl.constexpr(segments.NOISE)
 _AMAX_AT, _POWER_OF_TWO = tl.constexpr(segments.AMAX_AT), tl.constexpr(segments.POWER_OF_TWO)
+_FLOAT16 = tl.constexpr(segments.FLOAT16)
 _SOURCE, _TARGET = tl.constexpr(segments.SOURCE), tl.constexpr(segments.TARGET)
 _OTHER, _COLUMNS = tl.constexpr(segments.OTHER), tl.constexpr(segments.COLUMNS)
 _CODED, _BYTES = tl.constexpr(segments.CODED), tl.constexpr(segments.BYTES)
@@ -115,6 +117,7 @@ def _transcode(
     MANTISSA_BITS: tl.constexpr,
     BIAS: tl.constexpr,
     MAX_BITS: tl.constexpr,
+    IN_A_BYTE: tl.constexpr,
     BLOCKS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -165,6 +168,7 @@ def _transcode(
                 MANTISSA_BITS,
                 BIAS,
                 MAX_BITS,
+                IN_A_BYTE,
                 BLOCKS,
                 WIDTH,
                 BLOCK,
@@ -222,6 +226,7 @@ def _transcode_tile(
     MANTISSA_BITS: tl.constexpr,
     BIAS: tl.constexpr,
     MAX_BITS: tl.constexpr,
+    IN_A_BYTE: tl.constexpr,
     BLOCKS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -233,23 +238,28 @@ def _transcode_tile(
     scale_at = blocks * 0 if ONE_SCALE else blocks
     mask = None if WIDE else (at < numel) & (columns < BLOCK)
     scale_mask = None if WIDE else blocks * BLOCK < numel
-    source = _pointer(source_at, SOURCE, WIDE) + at
-    target = _pointer(target_at, TARGET, WIDE) + at
+    byte_columns = tl.arange(0, WIDTH // IN_A_BYTE)[None, :]
+    code_at = blocks * (BLOCK // IN_A_BYTE) + byte_columns
+    in_bounds = (code_at * IN_A_BYTE < numel) & (byte_columns < BLOCK // IN_A_BYTE)
+    code_mask = None if WIDE else in_bounds
+    SCALE: tl.constexpr = 1 if MANTISSA_BITS == E2M1 else 0
+    source = _pointer(source_at, SOURCE, WIDE) + (code_at if SOURCE == _CODED else at)
+    target = _pointer(target_at, TARGET, WIDE) + (code_at if TARGET == _CODED else at)
     other = _pointer(other_at, OTHER, WIDE) + at
-    source_scales = _pointer(source_scales_at, 0, False) + scale_at
+    source_scales = _pointer(source_scales_at, SCALE, False) + scale_at
     amax = _pointer(tl.load(addresses + _AMAXES) + tl.load(segment + _AMAX_AT), _AMAX, False)
     if SOURCE == _BYTES:
         tl.store(target, load(source, mask), mask)
     else:
         if SOURCE == _CODED:
-            real = sum_rows(
+            real, rotated, all_rotated = sum_rows(
                 source,
                 source_scales,
                 ROWS,
                 row_bytes,
-                row_bytes // 4,
+                row_bytes // (2 if SCALE else 4),
                 weight,
-                mask,
+                code_mask,
                 scale_mask,
                 MANTISSA_BITS,
             )
@@ -265,8 +275,16 @@ def _transcode_tile(
         elif TARGET != _CODED:
             store_real(target, real, mask)
         else:
+            numbers = real
             if not ONE_SCALE:
-                scale = scale_for(block_amaxes(real), MAX_BITS)
+                numbers, scale = with_new_scales(
+                    real,
+                    rotated if SOURCE == _CODED else None,
+                    all_rotated if SOURCE == _CODED else None,
+                    tl.load(segment + _FLOAT16).to(tl.int32),
+                    MANTISSA_BITS,
+                    MAX_BITS,
+                )
             elif SOURCE == _CODED:
                 bound = _average(source_scales, scale_mask, row_bytes // 4, shrink, divisor, ROWS)
                 scale = _within_limits(bound, MAX_BITS)
@@ -274,12 +292,12 @@ def _transcode_tile(
                 scale = scale_for(tl.load(amax + scale_at), MAX_BITS)
             if tl.load(segment + _POWER_OF_TWO) != 0:
                 scale = _power_of_two_above(scale, MAX_BITS)
-            tl.store(_pointer(target_scales_at, 0, False) + scale_at, scale, scale_mask)
+            store_real(_pointer(target_scales_at, SCALE, False) + scale_at, scale, scale_mask)
             random = None if seed is None else random_bits(seed, at + tl.load(segment + _NOISE))
-            codes = codes_for(real, scale, random, MANTISSA_BITS, BIAS, MAX_BITS)
-            tl.store(target, codes, mask)
+            codes = codes_for(numbers, scale, random, MANTISSA_BITS, BIAS, MAX_BITS)
+            tl.store(target, codes, code_mask)
             if feedback is not None:
-                excess = widen(codes, MANTISSA_BITS) * scale - real
+                excess = decoded(codes, scale, MANTISSA_BITS) - real
                 store_real(other, load_real(other, mask) - excess * feedback, mask)
 
 

@@ -1,0 +1,140 @@
+"""The definition of each format, in torch operators: from real values to codes, and back."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from msamp._formats import FP8_FORMATS, Format
+from msamp._kernels import rotation
+from msamp._kernels.coded import (
+    DECODED_CEILING,
+    LARGE,
+    LARGE_FLOAT16,
+    NAN_CODE,
+    SCALE_FLOOR,
+    Coded,
+    for_each_value,
+)
+from msamp._kernels.seeds import random_bits
+
+
+class Sum(NamedTuple):
+    """Decoded values."""
+
+    real: Tensor
+    rotated: Tensor | None = None
+    """In a format that rotates: for each block, the sum of its rotated rows."""
+    all_rotated: Tensor | None = None
+    """The blocks that have no other rows. They are encoded from `rotated`."""
+
+
+def scale_for(amax: Tensor, format: Format) -> Tensor:
+    """Return the scale that maps `amax` to the format's largest value: NaN if it is not finite."""
+    # Dividing by a Python number would be a multiplication by its reciprocal on a GPU.
+    scale = amax.clamp(max=DECODED_CEILING) / torch.full_like(amax, format.max)
+    return scale.clamp(min=SCALE_FLOOR).where(amax.isfinite(), torch.nan)
+
+
+def power_of_two_above(least: Tensor) -> Tensor:
+    """Return the smallest scale that is a power of two and not below `least`, or NaN for NaN."""
+    bits = least.clamp(min=SCALE_FLOOR).view(torch.int32)
+    return ((bits + 0x007FFFFF) & 0x7F800000).view(torch.float32).where(~least.isnan(), least)
+
+
+def with_new_scales(values: Sum, like: Coded, float16: bool) -> tuple[Tensor, Tensor]:
+    """Return the numbers to round, and a float32 scale for each block.
+
+    Args:
+        float16: The values will be decoded to that dtype.
+    """
+    blocks, format = _blocks(values.real, like.span), like.format
+    amax = blocks.abs().amax(dim=1)
+    moderate = amax <= (LARGE_FLOAT16 if float16 else LARGE)
+    if format.rotates:
+        # The zeros that pad a short last block keep it plain.
+        rotates = moderate & ~rotation.may_hold_a_zero_run(blocks)
+        blocks = rotation.rotate(blocks).where(rotates[:, None], blocks)
+        if values.rotated is not None and values.all_rotated is not None:
+            blocks = values.rotated.where(values.all_rotated[:, None], blocks)
+            rotates |= values.all_rotated
+        scales = scale_for(blocks.abs().amax(dim=1), format)
+        return blocks.flatten()[: len(values.real)], scales.where(
+            ~rotates | scales.isnan(), -scales
+        )
+    scales = scale_for(amax, format)
+    if format.scale_dtype == torch.bfloat16:  # Up, so that no value saturates.
+        scales = ((scales.view(torch.int32) + moderate.int() * 0xFFFF) & ~0xFFFF).view(
+            torch.float32
+        )
+    return values.real, scales
+
+
+def write_codes(numbers: Tensor, target: Coded, seed: int | None) -> None:
+    """Round with the target's scales. Only FP8 has codes for inf and NaN."""
+    format = target.format
+    factors = target.scales.float().reciprocal()
+    scaled = numbers * for_each_value(factors, target.span, len(numbers))
+    magnitude = scaled.abs().nan_to_num(0.0).clamp(max=format.max)
+    codes, negative = _magnitude_codes(magnitude, format, seed), scaled.signbit() & ~scaled.isnan()
+    if format.rotates:
+        codes = codes.where(~negative, -codes)
+    elif format.name in FP8_FORMATS:
+        codes = codes.masked_fill(numbers.isinf(), format.max_code + 1) | negative << 7
+        codes = codes.masked_fill(scaled.isnan(), NAN_CODE)
+    else:
+        pairs = _blocks(codes | negative << 3, 2)
+        codes = pairs[:, 0] | pairs[:, 1] << 4
+    target.codes.copy_(codes & 0xFF)
+
+
+def sum_rows(source: Coded, weight: float, numel: int) -> Sum:
+    """Return `weight` times the sum of the rows, taken in order."""
+    codes, scales = torch.atleast_2d(source.codes, source.scales.float())
+    # The weight goes on the scales, ahead of the sum, so that an average that fits never overflows.
+    terms = (
+        _numbers(row, source.format)[:numel] * for_each_value(factors, source.span, numel)
+        for row, factors in zip(codes, scales * weight, strict=True)
+    )
+    if not source.format.rotates:
+        return Sum(_total(terms))
+    rows, is_rotated = [_blocks(term, source.span) for term in terms], scales[:, :, None] < 0
+    # Adding -0.0 changes no bit.
+    rotated = _total(row.where(kind, -0.0) for row, kind in zip(rows, is_rotated, strict=True))
+    plain = _total(row.where(~kind, -0.0) for row, kind in zip(rows, is_rotated, strict=True))
+    real = (rotation.unrotate(rotated) + plain).where(is_rotated.any(0), plain)
+    return Sum(real.flatten()[:numel], rotated, is_rotated.all(0)[:, 0])
+
+
+def _blocks(values: Tensor, length: int) -> Tensor:
+    return F.pad(values, (0, -len(values) % length)).view(-1, length)
+
+
+def _total(terms: Iterable[Tensor]) -> Tensor:
+    rest = iter(terms)
+    total: Tensor = sum(rest, start=next(rest))
+    return total
+
+
+def _numbers(codes: Tensor, format: Format) -> Tensor:
+    """Return what one row of codes stands for, before its scales."""
+    if format.code_bits == 8:
+        return codes.view(format.dtype).float()
+    halves = torch.stack([codes & 0xF, codes >> 4], dim=1).flatten()
+    # In E4M3's layout these bits stand for a 64th of their value.
+    return ((halves & 8) << 4 | (halves & 7) << 2).view(torch.float8_e4m3fn).float() * 64
+
+
+def _magnitude_codes(magnitude: Tensor, format: Format, seed: int | None) -> Tensor:
+    """Round to nearest even, or up with the probability that makes the mean exact."""
+    lowest, fraction_bits = 128 - format.bias, 23 - format.mantissa_bits
+    exponent = (magnitude.view(torch.int32) >> 23).clamp(min=lowest)
+    steps = magnitude / ((exponent - format.mantissa_bits) << 23).view(torch.float32)
+    if seed is None:
+        whole = steps.round().long()
+    else:
+        noise = random_bits(seed, len(magnitude), magnitude.device) >> (32 - fraction_bits)
+        whole = ((steps * 2.0**fraction_bits).long() + noise) >> fraction_bits
+    return whole + ((exponent - lowest) << format.mantissa_bits)

@@ -1,0 +1,155 @@
+"""From real values to codes and back, on a tile with a row for each block.
+
+`msamp._kernels.blocks` has the definition. A format is known by its mantissa's bits.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from msamp._formats import FORMATS
+from msamp._kernels import coded
+from msamp._kernels.gpu.numerics import (
+    INFINITY_BITS,
+    MAGNITUDE_BITS,
+    NAN_BITS,
+    NAN_CODE,
+    bits,
+    bits_of,
+    floats,
+    load,
+    load_real,
+    magnitude_code,
+    widen,
+)
+from msamp._kernels.gpu.rotation import may_hold_a_zero_run, rotate, unrotate
+
+INT8 = tl.constexpr(FORMATS["int8"].mantissa_bits)
+E2M1 = tl.constexpr(FORMATS["e2m1"].mantissa_bits)
+CEILING_BITS = tl.constexpr(bits_of(coded.DECODED_CEILING))
+FLOOR_BITS = tl.constexpr(bits_of(coded.SCALE_FLOOR))
+_LARGE = tl.constexpr(bits_of(coded.LARGE))
+_LARGE_FLOAT16 = tl.constexpr(bits_of(coded.LARGE_FLOAT16))
+
+
+@triton.jit
+def sum_rows(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    ROWS: tl.constexpr,
+    codes_stride: tl.tensor,
+    scales_stride: tl.tensor,
+    weight: tl.tensor,
+    mask: tl.tensor,
+    scale_mask: tl.tensor,
+    MANTISSA_BITS: tl.constexpr,
+) -> Any:
+    """Return the real sum. For int8 also the rotated rows' sum, and where there are no others."""
+    scale = load_real(scales, scale_mask)
+    total = _numbers(load(codes, mask), MANTISSA_BITS) * (scale * weight)
+    rotated, rotated_rows = total, (scale < 0).to(tl.int32)
+    if MANTISSA_BITS == INT8:
+        nothing = floats(tl.full(total.shape, -(1 << 31), tl.int32))  # Adding -0.0 changes no bit.
+        rotated, total = tl.where(scale < 0, total, nothing), tl.where(scale < 0, nothing, total)
+    for index in range(1, ROWS):
+        row = tl.full((), index, tl.int64)
+        scale = load_real(scales + row * scales_stride, scale_mask)
+        term = _numbers(load(codes + row * codes_stride, mask), MANTISSA_BITS) * (scale * weight)
+        if MANTISSA_BITS == INT8:
+            rotated = tl.where(scale < 0, rotated + term, rotated)
+            total = tl.where(scale < 0, total, total + term)
+            rotated_rows += (scale < 0).to(tl.int32)
+        else:
+            total += term
+    if MANTISSA_BITS == INT8:
+        total = tl.where(rotated_rows > 0, unrotate(rotated) + total, total)
+    return total, rotated, rotated_rows == ROWS
+
+
+@triton.jit
+def decoded(codes: tl.tensor, scale: tl.tensor, MANTISSA_BITS: tl.constexpr) -> tl.tensor:
+    real = _numbers(codes, MANTISSA_BITS) * scale
+    if MANTISSA_BITS == INT8:
+        real = tl.where(scale < 0, unrotate(real), real)
+    return real
+
+
+@triton.jit
+def with_new_scales(
+    real: tl.tensor,
+    rotated: tl.tensor,
+    all_rotated: tl.tensor,
+    float16: tl.tensor,
+    MANTISSA_BITS: tl.constexpr,
+    MAX_BITS: tl.constexpr,
+) -> Any:
+    """Return the numbers to round, and their scales. `rotated` is that of `sum_rows`, or None."""
+    amax = block_amaxes(real)
+    moderate = amax <= _LARGE - float16 * (_LARGE - _LARGE_FLOAT16)
+    if MANTISSA_BITS == INT8:
+        rotates = moderate & ~may_hold_a_zero_run(real)
+        real = tl.where(rotates, rotate(real), real)
+        if rotated is not None:
+            real, rotates = tl.where(all_rotated, rotated, real), rotates | all_rotated
+        amax = block_amaxes(real)
+        scale = scale_for(amax, MAX_BITS) * tl.where(rotates, -1.0, 1.0)
+    elif MANTISSA_BITS == E2M1:
+        scale = floats((bits(scale_for(amax, MAX_BITS)) + tl.where(moderate, 0xFFFF, 0)) & ~0xFFFF)
+    else:
+        scale = scale_for(amax, MAX_BITS)
+    return real, scale
+
+
+@triton.jit
+def block_amaxes(real: tl.tensor) -> tl.tensor:
+    """Return bits: compared as integers, NaN beats infinity."""
+    return tl.max(bits(real) & MAGNITUDE_BITS, axis=1, keep_dims=True)
+
+
+@triton.jit
+def scale_for(amax: tl.tensor, MAX_BITS: tl.constexpr) -> tl.tensor:
+    largest = floats(tl.full(amax.shape, MAX_BITS, tl.int32))
+    scale = tl.div_rn(floats(tl.minimum(amax, CEILING_BITS)), largest)
+    return floats(tl.where(amax < INFINITY_BITS, tl.maximum(bits(scale), FLOOR_BITS), NAN_BITS))
+
+
+@triton.jit
+def codes_for(
+    real: tl.tensor,
+    scale: tl.tensor,
+    random: tl.tensor,
+    MANTISSA_BITS: tl.constexpr,
+    BIAS: tl.constexpr,
+    MAX_BITS: tl.constexpr,
+) -> tl.tensor:
+    scaled = real * tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale)
+    code = magnitude_code(
+        tl.minimum(bits(scaled) & MAGNITUDE_BITS, MAX_BITS), random, MANTISSA_BITS, BIAS
+    )
+    if MANTISSA_BITS == INT8:
+        code = tl.where(scaled == scaled, tl.where(scaled < 0, -code, code), 0)
+    elif MANTISSA_BITS == E2M1:
+        code = tl.where(scaled == scaled, code | ((bits(scaled) >> 28) & 8), 0)
+        low, high = tl.split(tl.reshape(code, (code.shape[0], code.shape[1] // 2, 2)))
+        code = low | (high << 4)
+    else:
+        # The code after the largest finite one, which only saturation can have led to.
+        code += ((bits(real) & MAGNITUDE_BITS) == INFINITY_BITS).to(tl.int32)
+        code = tl.where(scaled == scaled, code | ((bits(scaled) >> 24) & 0x80), NAN_CODE)
+    return code.to(tl.uint8)
+
+
+@triton.jit
+def _numbers(codes: tl.tensor, MANTISSA_BITS: tl.constexpr) -> tl.tensor:
+    """Return what bytes of codes stand for, before their scales."""
+    if MANTISSA_BITS == INT8:
+        numbers = codes.to(tl.int8, bitcast=True).to(tl.float32)
+    elif MANTISSA_BITS == E2M1:
+        halves = tl.interleave(codes & 0xF, codes >> 4).to(tl.int32)
+        # In float16's layout these bits stand for their value / 2**14.
+        narrow = (((halves & 8) << 12) | ((halves & 7) << 9)).to(tl.int16)
+        numbers = narrow.to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
+    else:
+        numbers = widen(codes, MANTISSA_BITS)
+    return numbers
