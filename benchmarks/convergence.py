@@ -55,7 +55,8 @@ def blocks_of(model):
 
 def trainer(model, optimizers, damaged=False) -> Trainer:
     def step(loss: Tensor) -> None:
-        model.zero_grad()
+        for optimizer in optimizers:
+            optimizer.zero_grad()
         loss.backward()
         for parameter in model.parameters() if damaged else ():
             # What a scale that is far too large does: all but the largest values become zero.

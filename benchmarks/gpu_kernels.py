@@ -16,30 +16,32 @@ from msamp._formats import FORMATS, Codec
 from msamp._kernels import backends, codec, moments, segments
 from msamp._kernels.segments import CODED, FIRST_TENSOR, SCRATCH, Operand, Stage
 
-CODEC = Codec(FORMATS["e4m3"], 128)
 SEGMENTS, NODES = 512, 8
 
 
-def cases(numel: int, device: torch.device) -> Iterator[tuple[str, Callable[[], object], float]]:
-    """Yield a name, a launch, and the bytes that it must read and write for each value."""
-    kernels, coded = backends.backend(device), CODEC.bytes_a_value
+Case = tuple[str, Callable[[], object], float]
+"""A name, a launch, and the bytes that it must read and write for each value."""
+
+
+def codec_cases(layout: Codec, numel: int, device: torch.device) -> Iterator[Case]:
+    kernels, coded = backends.backend(device), layout.bytes_a_value
     real = torch.randn(numel, device=device)
-    narrow, gradient = real.bfloat16(), real.bfloat16()
-    codes = codec.empty(numel, CODEC.format, CODEC.block_size, device)
+    narrow = real.bfloat16()
+    codes = codec.empty(numel, layout.format, layout.block_size, device)
     yield "encode fp32", lambda: codec.encode(real, codes), 4 + coded
     yield "decode fp32", lambda: codec.decode(codes, real), coded + 4
 
     length, index = numel // SEGMENTS, np.arange(SEGMENTS)
-    size = CODEC.nbytes(length)
+    size = layout.nbytes(length)
     scratch = torch.zeros((SEGMENTS + SEGMENTS // NODES) * size, dtype=torch.uint8, device=device)
     bound = kernels.bind([*[None] * FIRST_TENSOR, real, narrow], device)
 
     def payloads(places: np.ndarray) -> Operand:
-        return Operand(SCRATCH, places * size, CODED, places * size + CODEC.scales_at(length))
+        return Operand(SCRATCH, places * size, CODED, places * size + layout.scales_at(length))
 
     def launch(source: Operand, target: Operand, **options: object) -> Callable[[], object]:
         table = segments.table(np.full(len(source.at), length), source, target)
-        kernel = kernels.load_table(table, Stage(CODEC, **options), device)
+        kernel = kernels.load_table(table, Stage(layout, **options), device)
         return lambda: kernel(bound, scratch, None)
 
     fp32 = Operand(FIRST_TENSOR, 4 * length * index, 0)
@@ -53,10 +55,16 @@ def cases(numel: int, device: torch.device) -> Iterator[tuple[str, Callable[[], 
     yield "table: decode bf16", launch(payloads(index), bf16), coded + 2
     yield "table: add a difference", launch(payloads(index), bf16, differences=True), coded + 4
 
+
+def cases(numel: int, device: torch.device) -> Iterator[Case]:
+    for name in ("e4m3", "int8", "e2m1"):
+        layout = Codec(FORMATS[name], FORMATS[name].block_size)
+        yield from ((f"{name} {case}", *rest) for case, *rest in codec_cases(layout, numel, device))
+    weight, gradient = torch.randn(2, numel, dtype=torch.bfloat16, device=device)
     state = [moments.zeros(numel, dtype, device) for dtype in (torch.uint8, torch.float16)]
     factors = moments.Factors(0.0, 0.9, 0.1, 0.999, 0.001, 1e-3, 1e-8, 0.9999)
-    adam_bytes = 2 + 2 * (2 + 1 + coded * 2)
-    yield "adam", lambda: kernels.adam_step(narrow, gradient, *state, factors, 1), adam_bytes
+    step, nbytes = backends.backend(device).adam_step, 2 + 2 * (2 + 1 + 2 + 8 / 128)
+    yield "adam", lambda: step(weight, gradient, *state, factors, 1), nbytes
 
 
 def milliseconds(launch: Callable[[], object], device: torch.device) -> float:
@@ -74,15 +82,15 @@ def milliseconds(launch: Callable[[], object], device: torch.device) -> float:
 def main() -> None:
     on_gpu = torch.cuda.is_available()
     device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
-    numel = 128 << 20 if on_gpu else 1 << 20  # Well beyond a GPU's L2 cache.
+    numel = 128 << 20 if on_gpu else 1 << 18  # Well beyond a GPU's L2 cache.
     source, target = torch.randn(2, numel, device=device)
     copy = milliseconds(lambda: target.copy_(source), device) / 8
     name = torch.cuda.get_device_name(device) if on_gpu else "CPU"
     print(f"{name}, {backends.describe(device)}: a copy moves {numel / copy / 1e6:.0f} GB/s")
-    print(f"{'':26}{'ms':>8}{'of a copy':>12}")
+    print(f"{'':31}{'ms':>8}{'of a copy':>12}")
     for name, launch, nbytes in cases(numel, device):
         taken = milliseconds(launch, device)
-        print(f"{name:26}{taken:8.3f}{nbytes * copy / taken:12.0%}", flush=True)
+        print(f"{name:31}{taken:8.3f}{nbytes * copy / taken:12.0%}", flush=True)
 
 
 if __name__ == "__main__":

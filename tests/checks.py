@@ -35,6 +35,11 @@ def normal(*shape, seed=0, dtype=torch.float32):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
 
 
+def heavy_tailed(*shape, seed=0):
+    """More like real gradients."""
+    return normal(*shape, seed=seed) * normal(*shape, seed=seed + 1000).exp()
+
+
 def of_each_rank(*shape, dtype=torch.float32, ranks=None):
     """Every rank's input, so that each can work out the right result by itself."""
     return [

@@ -29,13 +29,12 @@ def row(table, name):
 @pytest.mark.parametrize("launched", [False, True], ids=["local ranks", "torchrun"])
 def test_the_demo_trains_and_compares(tmp_path, launched):
     (path := tmp_path / "my [notes].txt").write_text(TEXT)
-    table = command(
-        "demo", "--steps", "8", *([] if launched else ["--text", path]), ranks=2 * launched
-    )
+    options = ["--format", "INT8"] if launched else ["--text", path]
+    table = command("demo", "--steps", "8", *options, ranks=2 * launched)
     exact, fp8 = row(table, "held-out loss")
     assert exact < 5
     assert fp8 == pytest.approx(exact, rel=0.01)
-    assert 2 < row(table, "gradient error")[0] < 4
+    assert 2 < row(table, "gradient error")[0] * (4 if launched else 1) < 4
     exact, fp8 = row(table, "bytes sent")
     assert fp8 < 0.28 * exact
     assert "native" in table
@@ -79,12 +78,14 @@ def test_sizes_are_read_as_people_type_them():
 
 
 def test_bench_times_everything_in_the_launchers_group():
-    report = json.loads(command("bench", "--json", "--sizes", "4099", "--repeats", "1", ranks=2))
+    options = "--json", "--sizes", "4099", "--repeats", "1", "--format", "e2m1"
+    report = json.loads(command("bench", *options, ranks=2))
     results = {result["name"]: result for result in report["results"]}
     others = ["tensor_dist", "ddp", "ddp, 4 MiB buckets"]
     assert list(results) == ["encode", "decode", "adam", *races.COLLECTIVES, *others]
     assert all(results[name]["speedup"].keys() == {"fp32", "bf16"} for name in races.COLLECTIVES)
-    assert 0.02 < results["all_reduce"]["error"] < 0.04
+    assert 0.12 < results["all_reduce"]["error"] < 0.16
+    assert "PowerSGD" in results["ddp"]["speedup"]
     assert round(results["ddp"]["numel"] / 1e6) == 13
 
 
@@ -114,18 +115,31 @@ def test_doctor_gives_a_verdict_on_each_collective_under_a_launcher():
     out = command("doctor", "--sizes", "2Ki", "--repeats", "1", ranks=2)
     assert re.search(r"link inside a node +[\d.]+ Gbit/s", out)
     assert "MSAMP_COMPRESS" not in out
+    assert re.search(r"(?s)int8 [\d.]+x.*e2m1\s[\d.]+x.*Recommended: ", out)
     for name in races.COLLECTIVES:
         assert re.search(rf"^{name} +FP8 (wins from|will not win)", out, re.MULTILINE)
 
 
 def _doctor_switched_off():
     with mock.patch.dict(os.environ, MSAMP_COMPRESS="0"):
-        return doctor._measure(torch.device("cpu"), [2048], 1)
+        return doctor._measure(torch.device("cpu"), [2048], 1, "int8")
 
 
 def test_doctor_says_if_it_has_measured_no_compression(ranks, capsys):
     doctor._print({"facts": {}, "problems": []} | ranks(2).run(_doctor_switched_off)[0])
-    assert "off (MSAMP_COMPRESS=0)" in capsys.readouterr().out
+    out = capsys.readouterr().out
+    assert "off (MSAMP_COMPRESS=0)" in out
+    assert "Recommended: stock bf16" in out
+
+
+def test_doctor_recommends_the_least_error_unless_another_format_is_much_faster():
+    def choice(*speedups):
+        return doctor.recommend(dict(zip(["e4m3", "int8", "e2m1"], speedups, strict=True)))
+
+    assert choice(1.87, 1.84, 3.3) == "e2m1"
+    assert choice(1.3, 1.2, 1.5) == "int8"
+    assert choice(1.5, 1.2, 1.5) == "e4m3"
+    assert choice(1.0, 0.9, 1.04) is None
 
 
 def test_fp8_wins_from_the_size_after_its_last_loss():

@@ -21,7 +21,8 @@ each_qtype = pytest.mark.parametrize("qtype", ERRORS, ids=str)
 @pytest.mark.parametrize(
     "field",
     [
-        {"format": "int8"},
+        {"format": "int4"},
+        {"forward_format": "int4"},
         {"block_size": 0},
         {"block_size": 1.5},
         {"block_size": True},
@@ -194,8 +195,8 @@ def test_format_1_still_loads():
 
 def test_a_later_format_is_refused():
     meta = ScalingMeta(E4M3)
-    with pytest.raises(ValueError, match="format 2"):
-        meta.__setstate__(meta.__getstate__() | {"version": 2})
+    with pytest.raises(ValueError, match="format 3"):
+        meta.__setstate__(meta.__getstate__() | {"version": 3})
 
 
 def test_a_tensor_can_be_built_from_codes_and_moved():

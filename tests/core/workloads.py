@@ -33,6 +33,7 @@ def all_six(x, recipe=Recipe(), group=None, async_op=False):
 def hot_paths(x, group=None):
     """Return the results of every kind of collective, and of the kernels around them."""
     recipes = [Recipe(), Recipe("e5m2", None, "stochastic"), Recipe(min_numel=10**9)]
+    recipes += [Recipe("int8"), Recipe("e2m1")]
     torch.manual_seed(0)
     results = [out for recipe in recipes for out in all_six(x, recipe, group, True).values()]
     scaled = [msamp.cast(x, Dtypes.kfloat8_e4m3), msamp.quantize(x)]

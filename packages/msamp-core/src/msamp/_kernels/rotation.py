@@ -32,13 +32,13 @@ def may_hold_a_zero_run(blocks: Tensor) -> Tensor:
     The rest of that run may be on another rank, so one zero there has to count.
     """
     zero = blocks == 0
-    return zero[:, 0] | zero[:, -1] | zero.unflatten(1, (-1, ZERO_GROUP)).all(2).any(1)
+    groups: Tensor = zero.unflatten(1, (-1, ZERO_GROUP))
+    return zero[:, 0] | zero[:, -1] | groups.all(2).any(1)
 
 
 def _signs(blocks: Tensor) -> Tensor:
     negative = random_bits(SIGNS_SEED, blocks.shape[1], blocks.device) >> 31
-    signs: Tensor = 1 - 2 * negative
-    return signs.float()
+    return (1 - 2 * negative).float()
 
 
 def _hadamard(blocks: Tensor) -> Tensor:

@@ -1,0 +1,79 @@
+"""Compares the formats' error with their bytes, on a pretrained model's gradients.
+
+    python benchmarks/formats.py --plot docs/formats.png
+
+One process stands for all ranks: it rounds each one's gradients, and then their sum, as an
+all-reduce does. It needs transformers, and matplotlib for the plot.
+"""
+
+import argparse
+
+import torch
+from convergence_tasks import distilgpt2
+from torch import Tensor
+
+import msamp
+from msamp import Recipe
+from msamp._formats import Codec
+
+RANKS = 8
+BLOCK_SIZES = {"e5m2": [128], "e4m3": [32, 128], "int8": [32, 128], "e2m1": [16, 32, 128]}
+RECIPES = [Recipe(format, size) for format, sizes in BLOCK_SIZES.items() for size in sizes]
+
+
+def rounded(values: Tensor, recipe: Recipe | None) -> Tensor:
+    return msamp.quantize(values, recipe).float() if recipe else values.bfloat16().float()
+
+
+def errors() -> dict[Recipe | None, float]:
+    """Return the relative L2 error for each recipe, and under None for bfloat16."""
+    task, order = distilgpt2(torch.device("cpu")), torch.Generator().manual_seed(0)
+    model = task.model()
+    weights = [p for name, p in model.named_parameters() if ".h." in name and p.dim() == 2]
+    exact, sums = torch.zeros(()), dict.fromkeys([*RECIPES, None], 0.0)
+    for _ in range(RANKS):
+        loss = model(torch.cat([task.batch(order), task.batch(order)]))
+        gradient = torch.cat([each.flatten() for each in torch.autograd.grad(loss, weights)])
+        exact = exact + gradient
+        for recipe in sums:
+            sums[recipe] += rounded(gradient, recipe)
+    return {r: float((rounded(s, r) - exact).norm() / exact.norm()) for r, s in sums.items()}
+
+
+def bits(recipe: Recipe | None) -> float:
+    return 8 * Codec.of(recipe, RANKS).bytes_a_value if recipe else 16
+
+
+def plot(found: dict[Recipe | None, float], path: str) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 3.8), layout="constrained")
+    axes = figure.subplots()
+    for name in [*BLOCK_SIZES, "bfloat16"]:
+        points = {r: e for r, e in found.items() if (r.format if r else "bfloat16") == name}
+        (line,) = axes.plot([bits(r) / 16 for r in points], [*points.values()], ".-")
+        usual = Recipe(name) if name in BLOCK_SIZES else None
+        place = bits(usual) / 16, found[usual]
+        axes.plot(*place, "o", color=line.get_color(), markersize=9)
+        axes.annotate(f"{name}, {place[1]:.1%}", place, (8, 6), textcoords="offset points")
+    axes.set(yscale="log", xlim=(0.2, 1.2), ylabel="error of an all-reduce")
+    axes.set_xlabel("bytes against bfloat16 (large dots: the default block size)")
+    axes.set_yticks([0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2])
+    axes.yaxis.set_major_formatter("{x:.1%}")
+    figure.savefig(path, dpi=90)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--plot", metavar="FILE")
+    args = parser.parse_args()
+    found = errors()
+    for recipe, error in found.items():
+        name = f"{recipe.format}, blocks of {recipe.block_size}" if recipe else "bfloat16"
+        print(f"{name:22}{bits(recipe):6.2f} bits{error:8.2%}")
+    if args.plot:
+        plot(found, args.plot)
+
+
+if __name__ == "__main__":
+    main()
