@@ -22,4 +22,6 @@ def test_the_link_carries_half_the_bytes_and_what_stats_says():
         assert fp8["link_bytes"] <= 0.55 * stock["link_bytes"]
         assert fp8["stats_bytes"] <= fp8["link_bytes"] <= 1.06 * fp8["stats_bytes"]
         # Gloo's own reduce-scatter sends more than it has to, which flatters the first check.
-        assert fp8["link_bytes"] <= 0.55 * fp8["least_exact_bytes"]
+        # One rank owns the embeddings of 512 tokens and 32 places, and gathers them exactly.
+        tables = (512 + 32) * 128 * 2 if result["mode"] == "dp" else 0
+        assert fp8["link_bytes"] - tables <= 0.55 * (fp8["least_exact_bytes"] - tables)

@@ -40,7 +40,7 @@ def measure(race: Race, device: torch.device, repeats: int, warm_ups: int = 2) -
         for index, contender in enumerate(race.contenders.values()):
             race.reset()
             samples[index, repeat] = torch.tensor(_once(contender, device, race.collective))
-    samples = samples[:, warm_ups:].to(device)
+    samples = samples[:, warm_ups:].contiguous().to(device)
     if race.collective:
         dist.all_reduce(samples, dist.ReduceOp.MAX)
     seconds, sent = (
