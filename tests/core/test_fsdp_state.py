@@ -171,13 +171,10 @@ def _refusals():
     with pytest.raises(TypeError, match="Recipe"):
         FP8FullyShardedDataParallel(runs.gpt(), recipe="e4m3")
     model = runs.shard(runs.gpt(), 2, None)
-    enable_fp8(model.blocks[1])
-    with pytest.raises(ValueError, match="already"):
+    model.blocks[1].set_custom_all_gather(object())
+    with pytest.raises(ValueError, match="custom all-gather"):
         enable_fp8(model)
-    model(runs.batch(0)).backward()
-    assert msamp.stats()["fsdp_gradients"]["calls"] == 1  # The refused call changed no unit.
-    with pytest.raises(ValueError, match="before the first forward"):
-        enable_fp8(model.blocks[0])
+    assert not msamp.decisions(model)  # The refused call changed no unit.
     model = runs.shard(runs.gpt(), 2, None)
     del model._get_fsdp_state()._fsdp_param_group._all_gather_comm
     with pytest.raises(RuntimeError, match=r"no _all_gather_comm.*tested with torch 2\.11"):

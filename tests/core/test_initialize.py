@@ -219,15 +219,15 @@ class _CallsForward(nn.Module):
 
 def _unseen_wrapper():
     model, _ = msamp.initialize(_model())
-    with pytest.warns(UserWarning, match="forward hooks have not run"):
-        _backward(DistributedDataParallel(_CallsForward(model)))
+    warnings.filterwarnings("error", "msamp")
+    _backward(DistributedDataParallel(_CallsForward(model)))
+    assert "ddp" in msamp.stats()
     model, _ = msamp.initialize(_model())
     mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
     msamp.fsdp.enable_fp8(torch.distributed.fsdp.fully_shard(model, mesh=mesh))
-    warnings.filterwarnings("error", "msamp")
     _backward(model)
     assert "fsdp_gradients" in msamp.stats()
 
 
-def test_a_wrapper_that_skips_the_hooks_is_a_warning_and_fsdp_is_none(ranks):
+def test_a_wrapper_that_skips_the_hooks_and_fsdp_compress_without_a_warning(ranks):
     ranks(2).run(_unseen_wrapper)

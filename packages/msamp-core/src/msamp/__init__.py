@@ -4,13 +4,16 @@ import importlib.metadata
 from types import ModuleType as _ModuleType
 
 from msamp import ddp, distributed, nn, optim
+from msamp._audit import audit
 from msamp._compat.dist_op import DistOp
 from msamp._compat.tensor_dist import TensorDist
 from msamp._decisions import decisions
+from msamp._enable import enable
 from msamp._formats import Dtypes, Recipe
 from msamp._initialize import initialize
 from msamp._stats import reset_stats, sample_stats, stats
 from msamp._tensor import ScalingMeta, ScalingTensor, cast, quantize
+from msamp.distributed._exact import exact
 
 try:
     __version__ = importlib.metadata.version("msamp-core")
@@ -24,10 +27,13 @@ __all__ = [
     "ScalingMeta",
     "ScalingTensor",
     "TensorDist",
+    "audit",
     "cast",
     "ddp",
     "decisions",
     "distributed",
+    "enable",
+    "exact",
     "initialize",
     "nn",
     "optim",

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from msamp import _roles
+from msamp import _roles, _watch
 from msamp.ddp import _wrappers
 from msamp.distributed import policy
 
@@ -15,6 +15,7 @@ def decisions(model: nn.Module) -> dict[str, policy.Decision]:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"decisions expects a torch.nn.Module, but got {type(model).__name__}")
+    _watch.examine(model)
     _wrappers.announce_those_in(model)
     return {
         f"{prefix}.{name}".removeprefix("."): decision

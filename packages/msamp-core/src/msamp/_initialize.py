@@ -1,5 +1,6 @@
-"""`msamp.initialize`: one call for a model, its optimizer and its DDP wrapper."""
+"""`msamp.initialize`: one call for a model, its optimizer and its gradients."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -7,10 +8,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from msamp import _narrowed
+from msamp import _narrowed, _watch
 from msamp._formats import Dtypes
 from msamp.ddp import _wrappers
 from msamp.distributed import policy
+from msamp.distributed._switch import Switch, switch_of
 from msamp.nn import LinearReplacer
 from msamp.nn._linear import Gemm
 from msamp.nn._replace import is_linear
@@ -32,11 +34,12 @@ def initialize(
 ) -> tuple[_Model, _Optimizer]:
     """Switch FP8 on for one model and its optimizer. Both are changed in place, and returned.
 
-    The model may be wrapped in DistributedDataParallel before or after this call.
+    The model may be wrapped in DistributedDataParallel or FSDP before or after this call. FSDP's
+    gathered weights stay exact: `msamp.enable` compresses those too.
 
     Args:
         optimizer: One, or a list. They may be wrapped by Accelerate or Lightning.
-        opt_level: "O1": FP8 linear layers, and FP8 gradient exchange under DDP. "O2": also low-bit
+        opt_level: "O1": FP8 linear layers, and FP8 gradient exchange. "O2": also low-bit
             Adam, and the linear layers' weights stored in bfloat16.
         use_te: Leave Transformer Engine's modules, with their contents, to do their own matmuls.
         gemm: As for `msamp.nn.FP8Linear`.
@@ -57,7 +60,7 @@ def initialize(
             f'{type(_convert.unwrapped(optimizers[0])).__name__}: use opt_level="O1" to keep it'
         )
     conversions = [_convert.prepare(adam) for adam in adams]
-    exact = policy.excluded(model, exclude_traffic)
+    exact = policy.matching(model, exclude_traffic)
 
     theirs = _is_transformer_engine if use_te else lambda name, module: False
     LinearReplacer.replace(model, gemm=gemm, exclude=theirs)
@@ -75,13 +78,17 @@ def initialize(
     for convert in conversions:
         convert()
 
-    _wrappers.keep_exact(model, exact)
-    if not _wrappers.hook_those_in(model):
-        _wrappers.announce(model)
-        if _watch_for_ddp not in model._forward_pre_hooks.values():
-            model.register_forward_pre_hook(_watch_for_ddp)
-            _wrappers.check_at_first_backward(model)
+    _compress_gradients(model, exact)
     return model, optimizer
+
+
+def _compress_gradients(model: nn.Module, excluded: set[tuple[nn.Module, str]]) -> None:
+    switch = switch_of(_watch.unwrapped(model)) or Switch(weights=False, yields=True, warns=True)
+    switch = dataclasses.replace(
+        switch, excluded=switch.excluded | excluded, serial=Switch().serial
+    )
+    if not _watch.start(model, switch) and not any(map(_shards.is_sharded, model.parameters())):
+        _wrappers.announce_to_come(model)
 
 
 def _checked_level(opt_level: object) -> str:
@@ -89,7 +96,7 @@ def _checked_level(opt_level: object) -> str:
     if level == "O3":
         raise ValueError(
             'O3 gathers sharded weights as FP8, so it belongs to DeepSpeed ("msamp": {"enabled": '
-            'true, "opt_level": "O3"} in its config) and to FSDP (msamp.fsdp). Use "O1" or "O2"'
+            'true, "opt_level": "O3"} in its config) and to FSDP (msamp.enable). Use "O1" or "O2"'
         )
     if level not in ("O1", "O2"):
         raise ValueError(
@@ -131,8 +138,7 @@ def _is_transformer_engine(name: str, module: nn.Module) -> bool:
 
 
 def _watch_for_ddp(module: nn.Module, args: object) -> None:
-    """A forward pre-hook: the first forward is when a model learns that DDP has wrapped it.
-
-    Pickled models name this function, so it keeps its name and its module.
-    """
-    _wrappers.hook_the_running_one()
+    """The forward pre-hook that models pickled by 0.1.1 name, so it keeps its name and module."""
+    if not torch.compiler.is_compiling() and switch_of(module) is None:
+        _compress_gradients(module, set())
+        _watch.examine(module)

@@ -19,11 +19,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from msamp._engine.guards import runs_while_compiling
 from msamp.nn import _replace
-from msamp.optim import LBAdam
+from msamp.nn._linear import NARROWED
+from msamp.optim import LBAdam, _shards
 
 _REMEDY = "pass keep_dtype=True to msamp.initialize, which gives low-bit Adam with float32 weights"
 _MOST_MICRO_BATCHES = 100
-_MARK, _LAYOUT = "_msamp_narrowed", "_msamp_layout"
+_MARK, _LAYOUT = NARROWED, "_msamp_layout"
 
 _weights = WeakIdKeyDictionary()
 """Each narrowed weight's `_Accumulation`."""
@@ -54,6 +55,25 @@ class _Mark:
                 f"lose the small updates and stop following the model: {_REMEDY}"
             )
         return _Mark()
+
+    def taken_by_fsdp(self, layer: Any) -> None:
+        for model in [model for model in _models if layer in model.modules()]:
+            _widen_if_mixed(model, with_frozen=not _shards.is_sharded(layer.weight))
+
+
+def _widen_if_mixed(model: nn.Module, with_frozen: bool) -> None:
+    """FSDP1 wants one dtype for a unit's parameters, and FSDP2 for those that train."""
+    counted = (p for p in model.parameters() if with_frozen or p.requires_grad)
+    dtypes = {p.dtype for p in counted if p.is_floating_point()}
+    if len(dtypes) == 2 and torch.bfloat16 in dtypes:
+        (wide,) = dtypes - {torch.bfloat16}
+        for layer in model.modules():
+            if vars(layer).pop(_MARK, None) is not None:
+                layer.to(wide)
+        _warn(
+            f"FSDP needs one dtype in a unit, so O2's bfloat16 weights are {wide} again, though "
+            f"rounded. Cast the whole model to bfloat16 first, or {_REMEDY}"
+        )
 
 
 class _Accumulation:

@@ -38,7 +38,7 @@ def check(optimizer: Any, config: Mapping[str, Any]) -> None:
 def _refusal(name: str) -> ValueError:
     return ValueError(
         "msamp O2 and O3 expect torch's Adam or AdamW, FusedAdam or DeepSpeedCPUAdam, but got "
-        f'{name}: set "opt_level" to "O1" to keep this optimizer'
+        f'{name}: set "optimizer" to false, or "opt_level" to "O1", to keep this optimizer'
     )
 
 

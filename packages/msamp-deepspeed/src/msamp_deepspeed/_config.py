@@ -15,6 +15,9 @@ _FORMATS = '"e4m3", "e5m2", "int8" or "e2m1"'
 _EXPECTED = {
     "enabled": "true or false",
     "opt_level": '"O1", "O2" or "O3", with the letter O',
+    "gradients": "true or false",
+    "weights": "true or false",
+    "optimizer": "true or false",
     "use_te": "true or false",
     "gemm": '"auto", true or false',
     "exclude": "a list of module names or patterns",
@@ -35,6 +38,9 @@ class Section(pydantic.BaseModel):
 
     enabled: bool
     opt_level: Literal["o1", "o2", "o3"] = "o1"
+    gradients: bool = True
+    weights: bool | None = None
+    optimizer: bool | None = None
     use_te: bool = False
     gemm: Literal["auto"] | bool = "auto"
     exclude: tuple[str, ...] = ()
@@ -48,6 +54,9 @@ class Section(pydantic.BaseModel):
     @pydantic.field_validator(
         "enabled",
         "opt_level",
+        "gradients",
+        "weights",
+        "optimizer",
         "use_te",
         "gemm",
         "format",
@@ -79,6 +88,14 @@ class Section(pydantic.BaseModel):
     @property
     def level(self) -> int:
         return int(self.opt_level[1])
+
+    @property
+    def rounds_weights(self) -> bool:
+        return self.level == 3 if self.weights is None else self.weights
+
+    @property
+    def has_low_bit_adam(self) -> bool:
+        return self.level >= 2 if self.optimizer is None else self.optimizer
 
     @property
     def recipe(self) -> Recipe:

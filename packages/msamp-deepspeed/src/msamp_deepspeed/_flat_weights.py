@@ -73,7 +73,7 @@ def _gather(
         [shards],
         group.process_group,
         async_op=True,
-        recipe=reducer.recipe,
+        recipe=reducer.recipe_now(),
         kind=WEIGHTS,
         seed=reducer.seed(),
         differences=True,

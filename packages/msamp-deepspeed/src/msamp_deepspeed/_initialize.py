@@ -53,8 +53,8 @@ def initialize_with(stock: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     if section is not None:
         _internals.check()
         trains = given.get("optimizer") is not None or bool(config.get("optimizer"))
-        stage = int(_refusals.check(config, section.level, trains).stage)
-        if section.level >= 2:
+        stage = int(_refusals.check(config, section, trains).stage)
+        if section.has_low_bit_adam:
             _adam.check(given.get("optimizer"), config)
             if given.get("optimizer") is None:
                 changed = _adam.without_compiling(config, stage)
@@ -108,11 +108,18 @@ def _amended(engine: Any, section: _config.Section, decisions: Decisions) -> Dec
         )
 
     def weight(parameter: Any, by_the_rule: str | None) -> str | None:
-        if section.level < 3 or not stage:
-            return f"opt_level O{section.level}" if stage else "replicated"
+        if not stage:
+            return "replicated"
+        if not section.rounds_weights:
+            return "weights=False" if section.weights is False else f"opt_level O{section.level}"
         return "persistent" if stage == 3 and parameter.ds_persist else by_the_rule
 
-    return {p: each._replace(weight=weight(p, each.weight)) for p, each in decisions.items()}
+    return {
+        p: policy.Decision(
+            weight(p, each.weight), each.gradient if section.gradients else "gradients=False"
+        )
+        for p, each in decisions.items()
+    }
 
 
 def _enable(engine: Any, section: _config.Section, decisions: Decisions) -> None:
@@ -120,20 +127,22 @@ def _enable(engine: Any, section: _config.Section, decisions: Decisions) -> None
     _internals.check_optimizer(optimizer)
     steps = engine.basic_optimizer is not None
     reducer = GradientReducer(engine, section.recipe, decisions)
-    parts = ["gradients as FP8"]
+    parts = ["gradients as FP8" if section.gradients else "exact gradients"]
 
-    if section.level >= 2 and steps:
+    if section.has_low_bit_adam and steps:
         _adam.convert(engine.basic_optimizer)
         _moments.expose(engine)
         parts.append("low-bit Adam state")
-    _gradients.enable(engine, reducer)
-    if section.level == 3 and stage == 3:
+    if section.gradients:
+        _gradients.enable(engine, reducer)
+    if section.rounds_weights and stage == 3:
         _sharded_weights.enable(engine, section.recipe, decisions)
         parts.append("weights as FP8 where msamp.decisions(model) says so")
-    elif section.level == 3 and stage:
+    elif section.rounds_weights and stage:
         _flat_weights.gather_differences(engine, reducer)
         parts.append("weights as FP8 differences where msamp.decisions(model) says so")
-    if steps and _internals.is_flat(optimizer):
+    rounds = section.gradients or section.rounds_weights or section.has_low_bit_adam
+    if rounds and steps and _internals.is_flat(optimizer):
         _flat_weights.keep_ties(engine)
     if section.gemm is not False:
         LinearReplacer.replace(engine.module, gemm=section.gemm, exclude=_excluder(section))

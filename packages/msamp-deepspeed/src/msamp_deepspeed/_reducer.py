@@ -11,7 +11,7 @@ from torch.distributed import ReduceOp, Work
 
 from msamp import Recipe
 from msamp.distributed import sharded
-from msamp.distributed.policy import Decision
+from msamp.distributed.policy import Decision, suspended
 
 GRADIENTS = "deepspeed_gradients"
 WEIGHTS = "deepspeed_weights"
@@ -19,6 +19,8 @@ WEIGHTS = "deepspeed_weights"
 Decisions = dict[Tensor, Decision]
 Gradient = tuple[Tensor, str | None]
 """Values to reduce, and the reason why they travel exact, if they do."""
+
+_NO_ROUNDING = Recipe(min_numel=1 << 62)
 
 _MOST_UNEVEN = 8
 """Beyond this many times an even share, an owner's link is a reduce-scatter's bottleneck."""
@@ -65,6 +67,11 @@ class GradientReducer:
 
     def why_weight_is_exact(self, parameter: Any) -> str | None:
         return getattr(self._decisions.get(parameter), "weight", "not in the model")
+
+    def recipe_now(self) -> Recipe:
+        """Inside `msamp.exact` it is one that rounds nothing."""
+        engine = self._engine()
+        return _NO_ROUNDING if engine and suspended([engine.module]) else self.recipe
 
     def restart(self) -> None:
         """Begin the step's seeds anew, as after loading a checkpoint."""
@@ -121,7 +128,7 @@ class GradientReducer:
 
     def _settings(self, seed: int | None = None) -> dict[str, Any]:
         seed = self.seed() if seed is None else seed
-        return {"async_op": True, "recipe": self.recipe, "kind": GRADIENTS, "seed": seed}
+        return {"async_op": True, "recipe": self.recipe_now(), "kind": GRADIENTS, "seed": seed}
 
 
 def _averaging(group: Any, divisor: float) -> tuple[Any, float]:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from msamp import Recipe
 from msamp.distributed import sharded
-from msamp.distributed.policy import Decision
+from msamp.distributed.policy import Decision, suspended
 from msamp_deepspeed import _internals, _layout
 from msamp_deepspeed._reducer import WEIGHTS, Decisions
 
@@ -32,8 +32,20 @@ def enable(engine: Any, recipe: Recipe, decisions: Decisions) -> None:
     for parameter in parameters:
         gatherer.attach(parameter)
 
+    was_suspended = False
+
+    def drop_stale_weights(module: Any, args: object) -> None:
+        """DeepSpeed keeps some weights from one forward to the next, across `msamp.exact` too."""
+        nonlocal was_suspended
+        if was_suspended != (is_suspended := suspended([module]) is not None):
+            was_suspended = is_suspended
+            engine.empty_partition_cache()
+
+    hook = engine.module.register_forward_pre_hook(drop_stale_weights, prepend=True)
+
     def destroy(stock: Callable[[], None]) -> None:
         stock()
+        hook.remove()
         for parameter in parameters:
             if getattr(parameter.all_gather_coalesced, "__self__", None) is gatherer:
                 release(parameter)
@@ -88,7 +100,10 @@ class _Gatherer:
         self, params: Iterable[Any], safe_mode: bool = False, quantize: bool = False
     ) -> _Fetch:
         """Start gathering parameters for compute."""
-        reasons = {p: self._decisions.get(p, _UNKNOWN).weight for p in params}
+        params = list(params)
+        exact = suspended(params)
+        reasons = {p: self._decisions.get(p, _UNKNOWN).weight or exact for p in params}
+        self._rounded.difference_update(p.ds_id for p in params)
         self._rounded.update(p.ds_id for p, reason in reasons.items() if reason is None)
         return self._start(reasons)
 

@@ -35,6 +35,10 @@ class Call(NamedTuple):
     of_activations: bool = False
     finishes_at_wait: bool = False
     """The caller waits for it, at the same point on every rank."""
+    exact_because: str | None = None
+    """Why it is not compressed, whatever its group."""
+    if_uncompressed: Callable[[str], None] | None = None
+    """Is told why, if its group is not compressed."""
 
 
 def run(
@@ -104,7 +108,9 @@ def _submit(
     context = Context(signature, recipe, request.op, group.rank(), group.size())
     if settings.checks_calls():
         agreement.check(call.name, group, request, context)
-    because = channel.why_uncompressed()
+    because = call.exact_because or channel.why_uncompressed()
+    if because and call.if_uncompressed and not call.exact_because:
+        call.if_uncompressed(f"its group is left exact ({because})")
     key: Any = request, context, because, kernels
     if not request.recurs or (plan := channel.plans.get(key)) is None:
         plan = Plan(request, context, because)

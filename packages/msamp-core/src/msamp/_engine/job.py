@@ -37,8 +37,8 @@ class Job:
         seed: int | None,
         after: Callable[[], object] | None,
     ) -> None:
-        self.plan, self.work = plan, work
-        self._group, self._locate, self._kind, self._after = group, locate, kind, after
+        self.plan, self.work, self.group, self.kind = plan, work, group, kind
+        self._locate, self._after = locate, after
         self._sample = _stats.start_sample(kind)
         self.seed = seed
         self.tensors: list[Any] = [None] * FIRST_TENSOR + [*tensors]
@@ -104,7 +104,7 @@ class Job:
         if self._after is not None:
             self._after()
         plan = self.plan
-        _stats.record(self._kind, plan.bytes_sent, plan.bytes_if_exact, plan.exact, self._sample)
+        _stats.record(self.kind, plan.bytes_sent, plan.bytes_if_exact, plan.exact, self._sample)
 
     def _use(self, index: int, temporary: Tensor) -> None:
         self.tensors[index] = temporary

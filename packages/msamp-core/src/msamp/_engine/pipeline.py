@@ -4,6 +4,7 @@ The order in which a job posts and awaits its transfers depends only on its plan
 So all ranks keep the same order, and none can wait for a message that another has yet to reach.
 """
 
+import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,6 +16,14 @@ from msamp._engine.job import Job
 from msamp._engine.steps import Chunk, Launch, Step, Transfer
 from msamp._engine.transports import Transport
 from msamp._kernels.seeds import derive
+
+
+class _Posting(threading.local):
+    job: Job | None = None
+
+
+posting = _Posting()
+"""Tells `msamp.audit` which job, if any, this thread's transfer belongs to."""
 
 
 class Lane:
@@ -97,8 +106,7 @@ class Pipeline:
             elif type(step) is Transfer:
                 flight.works = ()
                 if step.kind != "idle":
-                    sent, received = job.view(step.sent, scratch), job.view(step.received, scratch)
-                    flight.works = self._transport.post(step, sent, received, scratch, flight.first)
+                    flight.works = self._post(step, scratch, flight.first)
                 flight.first, flight.early = False, flight.early - 1
                 # Taken in turn, all lanes would be inside the node at once, and the link idle.
                 self.flights.insert(1 if step.team.in_node else len(self.flights), flight)
@@ -107,3 +115,11 @@ class Pipeline:
                 step(scratch)  # type: ignore[operator]
         lane.finish()
         self._idle.append(lane)
+
+    def _post(self, transfer: Transfer, scratch: Tensor, first: bool) -> Sequence[Any]:
+        job = posting.job = self.job
+        try:
+            sent, received = job.view(transfer.sent, scratch), job.view(transfer.received, scratch)
+            return self._transport.post(transfer, sent, received, scratch, first)
+        finally:
+            posting.job = None

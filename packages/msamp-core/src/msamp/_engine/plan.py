@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from msamp._engine import algorithms, preludes, stock
 from msamp._engine.draft import Draft, Site
-from msamp._engine.layout import FLOAT32, Context, Layout, Pieces, is_real
+from msamp._engine.layout import FLOAT32, ITEMSIZE, Context, Layout, Pieces, is_real
 from msamp._engine.ops import SUMS, ByTorch, Reducer
 from msamp._engine.steps import Chunk
 from msamp._engine.summing import Reduction
@@ -87,6 +87,21 @@ class Plan:
         if (own := preludes.encoded_here(self.layout.pieces)) is None:
             return None
         return preludes.Sampler(own, self.layout.codec, self._site, self.request.differences)
+
+    @functools.cached_property
+    def byte_shares(self) -> dict[str | None, float]:
+        """For `audit()`: the share of the bytes that is exact for each reason. None: rounded."""
+        pieces, reasons, codec, _ = self.layout
+        if (own := pieces.source_type != NONE).any():  # Otherwise this rank only passes them on.
+            pieces = pieces.take(own)
+        coded = pieces.wire == CODED
+        size = np.where(coded, codec.bytes_a_value, ITEMSIZE[np.where(coded, 0, pieces.wire)])
+        nbytes = np.bincount(pieces.reason, pieces.numel * size).tolist()
+        shares: Counter[str | None] = Counter()
+        for reason, count in zip(reasons, nbytes, strict=False):
+            shares[reason or None] += count  # An empty reason is for values that are low-bit.
+        total = shares.total()
+        return {reason: count / total for reason, count in shares.items() if count}
 
     def _is_one_stock_call(self) -> bool:
         pieces, request = self.layout.pieces, self.request

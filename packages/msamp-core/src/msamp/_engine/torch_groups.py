@@ -23,6 +23,11 @@ def backend_name(group: ProcessGroup, device: torch.device) -> str:
         return group.name().lower()
 
 
+def global_ranks(group: ProcessGroup) -> tuple[int, ...]:
+    """A group that torch.distributed has not made knows only its own numbers."""
+    return tuple(c10d._world.pg_group_ranks.get(group) or range(group.size()))
+
+
 def timeout_of(group: ProcessGroup, device: torch.device) -> timedelta:
     return _backend(group, device).options._timeout  # type: ignore[no-any-return]
 

@@ -20,14 +20,14 @@ class RunningSums:
         Every parameter is watched, since any may be the first that a backward pass reaches.
         """
         key = id(parameter), parameter.dtype  # A cast gives a parameter a new node.
-        if key not in self._sums and _is_in_backward():
+        if key not in self._sums and is_in_backward():
             self._sums[key] = RunningSum(parameter) if is_rounded else None
             # Unlike a hook on the tensor, this one is not run by `torch.autograd.grad`.
             torch.autograd.graph.get_gradient_edge(parameter).node.register_prehook(self._save)
         return running.take() if (running := self._sums.get(key)) else None
 
     def see(self, bucket: dist.GradBucket) -> None:
-        if _is_in_backward() and bucket.is_last():
+        if is_in_backward() and bucket.is_last():
             # DDP writes the gradients in a callback that it queues next, so ours queues another.
             queue = torch.autograd.Variable._execution_engine.queue_callback
             queue(lambda: queue(self._note_reduced))
@@ -45,6 +45,6 @@ class RunningSums:
                 running.save()
 
 
-def _is_in_backward() -> bool:
+def is_in_backward() -> bool:
     """A rank that has run out of batches under `join()` calls the hook from outside."""
     return torch._C._current_graph_task_id() != -1

@@ -1,6 +1,8 @@
 """The communication hook and its state."""
 
 import itertools
+import warnings
+import weakref
 from typing import Any
 
 import torch
@@ -8,16 +10,18 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.futures import Future
+from torch.nn.parallel import DistributedDataParallel
 
 from msamp import _stats
 from msamp._engine.guards import collective
 from msamp._formats import Recipe, check_recipe
 from msamp._kernels import seeds
-from msamp.ddp._accumulation import RunningSums
+from msamp.ddp._accumulation import RunningSums, is_in_backward
 from msamp.ddp._feedback import Residuals
 from msamp.distributed import _lists, policy
 from msamp.distributed._call import make_call, real_group
 from msamp.distributed._cuts import Cut, Span
+from msamp.distributed._switch import Switch
 
 FORMAT_VERSION = 1
 
@@ -66,6 +70,11 @@ class FP8HookState:
         self._indices: dict[int, int] = {}
         self._last_bucket: int | None = None
         self._unpickled_from: tuple[int, int] | None = None
+        # Set if a switch has made this state, and not the user.
+        self._switch: Switch | None = None
+        self._ddp: weakref.ref[Any] | None = None
+        self._seed: int | None = None
+        self._join_factor: Tensor | None = None
 
     def state_dict(self) -> dict[str, Any]:
         """Return what a resumed run needs. With error feedback, each rank has to save its own."""
@@ -91,6 +100,8 @@ class FP8HookState:
 
     def __getstate__(self) -> dict[str, Any]:
         """As with torch's own hook states, the group is left out, and becomes the default one."""
+        if self._switch is not None:  # The copy of the switch makes a state of its own.
+            return {"version": FORMAT_VERSION, "of_a_switch": True}
         excluded = {self._indices.get(id(p)) for p in self._excluded if p.requires_grad}
         if None in excluded:
             raise ValueError(
@@ -105,10 +116,26 @@ class FP8HookState:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         _check_version(state)
+        if state.get("of_a_switch"):
+            FP8HookState.__init__(self)
+            self._switch = Switch(yields=True, serial=-1)
+            return
         FP8HookState.__init__(self, None, Recipe(**state["recipe"]), state["error_feedback"])
         self._restore(state)
         self._excluded_indices = set(state.get("excluded", ()))
         self._unpickled_from = state["rank"]  # Checked at the first step: it needs a group.
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> "FP8HookState":
+        wrappers = any(isinstance(each, DistributedDataParallel) for each in memo.values())
+        if wrappers and self._switch is None:
+            warnings.warn(
+                "msamp: a copy of DistributedDataParallel loses its communication hook, and so "
+                "exchanges gradients exactly. Call msamp.enable on the copy",
+                stacklevel=1,
+            )
+        copy = FP8HookState()
+        copy.__setstate__(self.__getstate__())
+        return copy
 
     def _why_exact(self, parameter: Tensor) -> str | None:
         index = self._indices.get(id(parameter))
@@ -121,7 +148,22 @@ class FP8HookState:
             self._check_rank(self._unpickled_from)
             self._step += 1
             self._residuals.settle()
+            if self._switch is not None and self._switch.draws is not None:
+                self._seed = self._switch.next_seed()
+            else:
+                self._seed = seeds.derive(self._step, "ddp")
+            self._join_factor = self._count_ranks_with_batches()
         self._last_bucket = index
+
+    def _count_ranks_with_batches(self) -> Tensor | None:
+        """Return what turns a mean over all ranks into one over those, if `join()` asks for it."""
+        ddp = None if self._ddp is None else self._ddp()
+        if ddp is None or not ddp._join_config.enable or ddp._divide_by_initial_world_size:
+            return None
+        count = torch.full((), float(is_in_backward()), device=ddp.device)
+        dist.all_reduce(count, group=ddp.process_group)
+        factor: Tensor = ddp.process_group.size() / count
+        return factor
 
     def _check_rank(self, saved: tuple[int, int] | None) -> None:
         if saved is not None and tuple(saved) != self._rank():
@@ -131,7 +173,7 @@ class FP8HookState:
             )
 
     def _restore(self, state: dict[str, Any]) -> None:
-        self._step = state["step"]
+        self._step, self._last_bucket = state["step"], None
         self._residuals = Residuals(_copied(state["residuals"]), _copied(state.get("norms", {})))
 
     def _rank(self) -> tuple[int, int]:
@@ -154,6 +196,8 @@ def fp8_compress_hook(state: FP8HookState, bucket: dist.GradBucket) -> Future[Te
     state._running_sums.see(bucket)
     buffer = bucket.buffer()
     if buffer.is_sparse:
+        if state._join_factor is not None:
+            buffer.mul_(state._join_factor)
         return _average_sparse(buffer, real_group(state.process_group))
 
     return _average(state, bucket, buffer).then(lambda done: done.value()[0])
@@ -162,8 +206,9 @@ def fp8_compress_hook(state: FP8HookState, bucket: dist.GradBucket) -> Future[Te
 @collective
 def _average(state: FP8HookState, bucket: dist.GradBucket, buffer: Tensor) -> Future[list[Tensor]]:
     stochastic = state.recipe.rounding == "stochastic"
-    seed = seeds.derive(state._step, "ddp") if stochastic else None
+    seed, join_factor = state._seed if stochastic else None, state._join_factor
     call = make_call("ddp", state.process_group, state.recipe, async_op=True, seed=seed)
+    call = call._replace(if_uncompressed=state._switch.warn if state._switch else None)
     parameters, known = bucket.parameters(), state._indices
     indices = [known.setdefault(id(parameter), len(known)) for parameter in parameters]
     # DDP holds a complex gradient as pairs of real values.
@@ -178,10 +223,11 @@ def _average(state: FP8HookState, bucket: dist.GradBucket, buffer: Tensor) -> Fu
     )
     residuals, fed, earlier = {}, {}, []
     rounds = _lists.rounds(call, buffer)
+    call = call._replace(exact_because=policy.suspended(parameters))
     for place, span in enumerate(spans):
         rounded = rounds and not span.exact_because and span.numel >= state.recipe.min_numel
         running_sum = state._running_sums.watch(parameters[place], rounded)
-        if not rounded or (running_sum is None and not state.error_feedback):
+        if not rounded or call.exact_because or (running_sum is None and not state.error_feedback):
             continue
         gradient = buffer[span.start : span.start + span.numel]
         if running_sum is not None and not running_sum.is_complex():
@@ -193,6 +239,8 @@ def _average(state: FP8HookState, bucket: dist.GradBucket, buffer: Tensor) -> Fu
     def after() -> None:
         if state.error_feedback and buffer.is_floating_point():
             state._residuals.observe(buffer, fed)
+        if join_factor is not None:
+            buffer.mul_(join_factor)
         for gradient, running_sum in earlier:
             gradient.add_(running_sum)
 
@@ -203,7 +251,7 @@ def _average(state: FP8HookState, bucket: dist.GradBucket, buffer: Tensor) -> Fu
         [Cut(spans)],
         residuals=residuals,
         after=after,
-        held=[running_sum for _, running_sum in earlier],
+        held=[each for each in (join_factor, *(s for _, s in earlier)) if each is not None],
     )
     assert work is not None
     return work.get_future()

@@ -1,21 +1,18 @@
-"""Finds a model's DistributedDataParallel and gives it the hook, by DDP's private names."""
+"""Gives DistributedDataParallel the hook and takes it away, by DDP's private names."""
 
 import warnings
 import weakref
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from msamp._engine.guards import runs_while_compiling
 from msamp.ddp._hook import NEEDS_BUCKETS, FP8HookState, fp8_compress_hook
 from msamp.distributed import policy
-from msamp.optim import _shards
+from msamp.distributed._switch import Switch, switches_in
 
-_HOOK_LINE = "ddp.register_comm_hook(msamp.ddp.FP8HookState(), msamp.ddp.fp8_compress_hook)"
-_EXCLUDED = "_msamp_exact_gradients"
+HOOK_LINE = "ddp.register_comm_hook(msamp.ddp.FP8HookState(), msamp.ddp.fp8_compress_hook)"
 _DDP_NAMES = (
     "_get_active_ddp_module",
     "_get_ddp_logging_data",
@@ -24,130 +21,134 @@ _DDP_NAMES = (
     "_ddp_init_helper",
 )
 
-_seen: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
-
 
 def check() -> None:
     """Raise unless this torch's DDP has the names that are used here."""
     for name in _DDP_NAMES:
         if not hasattr(DistributedDataParallel, name):
             raise RuntimeError(
-                f"initialize needs DistributedDataParallel.{name}, which torch {torch.__version__} "
+                f"msamp needs DistributedDataParallel.{name}, which torch {torch.__version__} "
                 "lacks. It is tested with torch 2.11 to 2.16"
             )
 
 
-def hook_those_in(model: nn.Module) -> bool:
-    """Give the hook to the wrappers in `model`, and return whether there are any."""
-    wrappers = [m for m in model.modules() if isinstance(m, DistributedDataParallel)]
-    _seen.clear()  # A wrapper that is out of sight here may have to follow the new dtypes too.
+def running() -> DistributedDataParallel | None:
+    """Return the wrapper whose forward is under way."""
+    ddp: DistributedDataParallel | None = DistributedDataParallel._get_active_ddp_module()
+    return ddp
+
+
+def switch_on(root: nn.Module, model: nn.Module, switch: Switch) -> bool:
+    """Apply `switch` to the wrappers of `model` that are in `root`. Return whether it has any."""
+    wrappers = _wrappers(root, model)
     for ddp in wrappers:
-        _exchange_in_fp8(ddp)
+        _follow_dtypes(ddp)
+        _switch_on(ddp, switch)
     return bool(wrappers)
 
 
-def keep_exact(model: nn.Module, excluded: set[torch.Tensor]) -> None:
-    """Mark parameters whose gradients stay exact under the hook that this module registers.
-
-    The marks are on their modules, so that a copy of the model has them too.
-    """
-    for module in model.modules():
-        if names := [name for name, p in module._parameters.items() if p in excluded]:
-            vars(module)[_EXCLUDED] = {*vars(module).get(_EXCLUDED, ()), *names}
+def switch_off(root: nn.Module, model: nn.Module) -> None:
+    for ddp in _wrappers(root, model):
+        _remove_own_hook(ddp)
 
 
 def announce_those_in(model: nn.Module) -> None:
     """Announce the decisions of each wrapper in `model` that has the hook."""
-    for ddp in (m for m in model.modules() if isinstance(m, DistributedDataParallel)):
-        if state := _state_of(ddp):
-            announce(ddp, state)
+    for ddp in _wrappers(model, model):
+        if (state := _state_of(ddp)) and _hook_name(ddp):
+            policy.announce(ddp, _decisions(ddp, state))
 
 
-def announce(model: nn.Module, state: FP8HookState | None = None) -> None:
-    """Without a `state`, that of a wrapper which is still to come."""
-    if any(map(_shards.is_sharded, model.parameters())):
-        return  # That is for FSDP to say.
-    state = state or _new_state(model, None)
-    decisions = {
-        parameter: policy.Decision(policy.REPLICATED, state._why_exact(parameter) or small)
-        for parameter, (_, small) in policy.decide(model, state.recipe).items()
-    }
-    policy.announce(model, decisions)
+def announce_to_come(model: nn.Module) -> None:
+    """Announce the decisions of a wrapper that `model` does not have yet."""
+    state = FP8HookState()
+    state._excluded = _excluded(model)
+    policy.announce(model, _decisions(model, state))
 
 
-@runs_while_compiling
-def hook_the_running_one() -> None:
-    ddp = DistributedDataParallel._get_active_ddp_module()
-    if ddp is not None:
-        _exchange_in_fp8(ddp)
+def _wrappers(root: nn.Module, model: nn.Module) -> list[Any]:
+    found = (m for m in root.modules() if isinstance(m, DistributedDataParallel))
+    return [ddp for ddp in found if model in ddp.modules() or ddp in model.modules()]
 
 
-def check_at_first_backward(model: nn.Module) -> None:
-    """Warn if no wrapper has been found by then.
-
-    The forward hook cannot: a direct call of `forward` skips it, and so does a cached graph.
-    """
-
-    def check(parameter: torch.Tensor) -> None:
-        if dist.is_initialized() and dist.get_world_size() > 1:
-            for handle in handles:
-                handle.remove()
-            if not any(parameter is known for ddp in _seen for known in ddp.parameters()):
-                _warn(
-                    "this model is training outside DistributedDataParallel's forward, or its "
-                    "forward hooks have not run. Unless its wrapper has the hook already"
-                )
-
-    trained = (parameter for parameter in model.parameters() if parameter.requires_grad)
-    handles = [parameter.register_post_accumulate_grad_hook(check) for parameter in trained]
-
-
-def _exchange_in_fp8(ddp: Any) -> None:
-    if ddp in _seen:
-        return
-    _seen.add(ddp)
-    _follow_dtypes(ddp)
-    hook = ddp._get_ddp_logging_data().get("comm_hook")  # It knows the built-in hooks too.
-    if getattr(ddp, "_use_python_reducer", False):
-        warnings.warn(f"msamp does not exchange gradients in FP8: {NEEDS_BUCKETS}", stacklevel=2)
-    elif not hook:
-        ddp.register_comm_hook(state := _new_state(ddp, ddp.process_group), fp8_compress_hook)
-        announce(ddp, state)
-    elif own := _state_of(ddp):
-        own._excluded |= _marked(ddp)
-        announce(ddp, own)
-    else:
+def _switch_on(ddp: Any, switch: Switch) -> None:
+    hook, state = _hook_name(ddp), _state_of(ddp)
+    if state and state._switch is None:  # The user's own state stays in charge.
+        if not hook:  # This is a copy, which has the state but no hook.
+            ddp._comm_hooks.clear()
+            state.process_group = ddp.process_group
+            ddp.register_comm_hook(state, fp8_compress_hook)
+        if not switch.yields and (switch.recipe != state.recipe or not switch.gradients):
+            warnings.warn(
+                "msamp.enable leaves this DistributedDataParallel the FP8HookState that it has, "
+                f"with {state.recipe}",
+                stacklevel=1,
+            )
+        state._excluded |= _excluded(ddp)
+    elif getattr(ddp, "_use_python_reducer", False):
+        return switch.warn(NEEDS_BUCKETS)
+    elif hook and not state:
         policy.announce(ddp, None)
-        _warn(f"DistributedDataParallel already has the communication hook {hook}. In its place")
+        problem = f"DistributedDataParallel already has the communication hook {hook}"
+        return switch.warn(f"{problem}. Leave that out, or in its place add\n    {HOOK_LINE}")
+    elif not switch.gradients:
+        _remove_own_hook(ddp)
+        return switch.warn("DistributedDataParallel sends only gradients, and gradients=False")
+    else:
+        if not hook or not state:
+            ddp._comm_hooks.clear()
+            ddp.register_comm_hook(state := FP8HookState(ddp.process_group), fp8_compress_hook)
+        if switch.replaces(state._switch):
+            state._switch, state.recipe = switch, switch.recipe
+        state._ddp, state._excluded = weakref.ref(ddp), _excluded(ddp)
+    policy.announce(ddp, decisions := _decisions(ddp, state))
+    return switch.check(ddp, (each for p, each in decisions.items() if p.requires_grad))
+
+
+def _remove_own_hook(ddp: Any) -> None:
+    if (state := _state_of(ddp)) and state._switch is not None:
+        ddp._comm_hooks.clear()
+        _rebuild(ddp)
+        policy.announce(ddp, None)
+
+
+def _hook_name(ddp: Any) -> str | None:
+    """DDP's log knows the built-in hooks too, and none of those that a copy has lost."""
+    return ddp._get_ddp_logging_data().get("comm_hook") or None
 
 
 def _state_of(ddp: Any) -> FP8HookState | None:
     return next((state for hook, state in ddp._comm_hooks if hook is fp8_compress_hook), None)
 
 
-def _new_state(model: nn.Module, group: dist.ProcessGroup | None) -> FP8HookState:
-    state = FP8HookState(group)
-    state._excluded = _marked(model)
-    return state
+def _excluded(root: nn.Module) -> set[torch.Tensor]:
+    switches = switches_in(root).items()
+    return {getattr(*each) for model, switch in switches for each in switch.excluded_in(model)}
 
 
-def _marked(model: nn.Module) -> set[torch.Tensor]:
-    return {getattr(m, name) for m in model.modules() for name in vars(m).get(_EXCLUDED, ())}
-
-
-def _warn(reason: str) -> None:
-    message = f"msamp does not exchange gradients in FP8: {reason}, add\n    {_HOOK_LINE}"
-    warnings.warn(message, stacklevel=2)
+def _decisions(model: nn.Module, state: FP8HookState) -> dict[torch.Tensor, policy.Decision]:
+    return {
+        parameter: policy.Decision(policy.REPLICATED, state._why_exact(parameter) or small)
+        for parameter, (_, small) in policy.decide(model, state.recipe).items()
+    }
 
 
 def _follow_dtypes(ddp: Any) -> None:
-    """Make DDP's buckets anew, as unpickling does, if the weights have been cast since."""
+    """Make DDP's buckets anew if the weights have been cast since."""
+    nbytes = sum(parameter.nbytes for parameter in _reduced(ddp)[0])
+    if ddp._get_ddp_logging_data()["total_parameter_size_bytes"] != nbytes:
+        _rebuild(ddp)
+
+
+def _reduced(ddp: Any) -> tuple[list[torch.Tensor], list[bool]]:
+    """Return the parameters that DDP reduces, and whether each one's gradient is sparse."""
     build = getattr(ddp, "_build_params_for_reducer", None) or ddp._build_parameters_for_reducer
-    parameters, sparse = build()
-    if ddp._get_ddp_logging_data()["total_parameter_size_bytes"] == sum(
-        p.nbytes for p in parameters
-    ):
-        return
+    return build()  # type: ignore[no-any-return]
+
+
+def _rebuild(ddp: Any) -> None:
+    """Make DDP's reducer anew, as unpickling does. There is no other way to take a hook off."""
+    parameters, sparse = _reduced(ddp)
     ddp._remove_autograd_hooks()
     names = ddp._build_debug_param_to_name_mapping(parameters)
     ddp._ddp_init_helper(parameters, sparse, names, ddp.static_graph)

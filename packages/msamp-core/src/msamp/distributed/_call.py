@@ -9,6 +9,7 @@ from torch.distributed import ProcessGroup
 
 from msamp._engine.entry import Call
 from msamp._formats import Recipe, check_recipe
+from msamp.distributed import _exact
 
 EXACT = Recipe(min_numel=sys.maxsize - 1)
 """The recipe of a call that was not asked for FP8."""
@@ -34,8 +35,9 @@ def make_call(
 ) -> Call:
     check_recipe(recipe)
     at_wait = isinstance(group, GroupProxy) and group.finishes_at_wait
+    exact = _exact.any_block() if of_activations or isinstance(group, GroupProxy) else None
     group = real_group(group)
-    return Call(name, group, recipe, kind or name, async_op, seed, of_activations, at_wait)
+    return Call(name, group, recipe, kind or name, async_op, seed, of_activations, at_wait, exact)
 
 
 def real_group(group: Any) -> ProcessGroup:

@@ -1,10 +1,11 @@
 """`FP8Group`: a stand-in for a process group that sends FP8."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.distributed import ProcessGroup, ReduceOp, Work
+from torch.distributed import ProcessGroup, ReduceOp, Work, device_mesh
 
 from msamp import _stats
 from msamp._engine import ops, torch_groups
@@ -24,8 +25,8 @@ class FP8Group(GroupProxy):
 
     It cannot tell training from a checkpoint, or activations from a loss. Give it only to code
     whose every such call may be rounded: never to FSDP, or to a cross entropy. It only acts where
-    Python calls the group. C++ code such as DDP's reducer refuses it, and whatever finds a group by
-    its name (DeviceMesh, functional and compiled collectives) reaches the real one.
+    Python calls the group. DDP's reducer and DeviceMesh refuse it. Functional and compiled
+    collectives find a group by its name, and so reach the real one.
 
     Args:
         group: The real group. None: the default one.
@@ -54,6 +55,12 @@ class FP8Group(GroupProxy):
     def __getattr__(self, name: str) -> Any:
         if name == "_group":  # Only while being copied or unpickled.
             raise AttributeError(name)
+        if name == "group_name" and sys._getframe(1).f_globals["__name__"] == device_mesh.__name__:
+            raise TypeError(
+                "a DeviceMesh finds its groups by name, so it would pass over an FP8Group. Give it "
+                "the real group, and use ColwiseParallel, RowwiseParallel and PrepareModuleInput "
+                "from msamp.distributed.tensor_parallel, or msamp.enable(model) for FSDP"
+            )
         return getattr(self._group, name)
 
     def __hash__(self) -> int:

@@ -9,15 +9,16 @@ import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from msamp import _roles
 from msamp._formats import Recipe, check_recipe
+from msamp.distributed._exact import suspended
 
-__all__ = ["Decision", "announce", "decide"]
+__all__ = ["Decision", "announce", "decide", "suspended"]
 
 Patterns = str | Iterable[str] | None
 Users = Sequence[tuple[nn.Module, str]]
@@ -53,23 +54,22 @@ def decide(
             warning, and not an error.
     """
     check_recipe(recipe)
-    rule = Rule(model, exclude_traffic, partial)
+    rule = Rule(model, matching(model, exclude_traffic, "warn" if partial else "raise"))
     # Under ZeRO 3 a parameter is empty, and has its shape in an attribute.
     return {
         parameter: rule.decide(users, getattr(parameter, "ds_shape", parameter.shape), recipe)
-        for parameter, users in _users(model).items()
+        for parameter, users in users_of(model).items()
     }
 
 
 def excluded(model: nn.Module, patterns: Patterns) -> set[Tensor]:
     """Return the parameters that `exclude_traffic` names."""
-    found = _matching(list(_roles.named_modules(model)), patterns, partial=False)
-    return {getattr(module, name) for module, name in found}
+    return {getattr(module, name) for module, name in matching(model, patterns)}
 
 
 def announce(model: nn.Module, decisions: Mapping[Tensor, Decision] | None) -> None:
     """Make `msamp.decisions` list what an integration does with a model. None withdraws that."""
-    for parameter, users in _users(model).items():
+    for parameter, users in users_of(model).items():
         announce_for(users, None if decisions is None else decisions.get(parameter))
 
 
@@ -87,11 +87,11 @@ def announced(module: nn.Module) -> Mapping[str, Decision]:
 class Rule:
     """The rule, for one model. It needs only the modules, since FSDP1 may hide the parameters."""
 
-    def __init__(self, model: nn.Module, exclude: Patterns = None, partial: bool = False) -> None:
+    def __init__(self, model: nn.Module, excluded: set[tuple[nn.Module, str]]) -> None:
         self._heads, self._routers = _roles.heads(model), _roles.routers(model)
-        named = list(_roles.named_modules(model))
+        named = _roles.named_modules(model)
         self._experts = {m for name, m in named if "expert" in name or _roles.is_a(m, "Expert")}
-        self._excluded = _matching(named, exclude, partial)
+        self._excluded = excluded
 
     def decide(self, users: Users, shape: torch.Size, recipe: Recipe) -> Decision:
         """Judge a parameter whole, however it is cut into shards."""
@@ -123,7 +123,7 @@ class Rule:
         return stacked and not other
 
 
-def _users(model: nn.Module) -> dict[Tensor, list[tuple[nn.Module, str]]]:
+def users_of(model: nn.Module) -> dict[Tensor, list[tuple[nn.Module, str]]]:
     users: dict[Tensor, list[tuple[nn.Module, str]]] = defaultdict(list)
     for module in model.modules():
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
@@ -131,26 +131,35 @@ def _users(model: nn.Module) -> dict[Tensor, list[tuple[nn.Module, str]]]:
     return users
 
 
-def _matching(
-    named: list[tuple[str, nn.Module]], patterns: Patterns, partial: bool
-) -> set[tuple[nn.Module, str]]:
-    if not isinstance(patterns, Iterable | None):
-        raise TypeError(f"exclude_traffic expects names or patterns, but got {patterns!r}")
-    found: set[tuple[nn.Module, str]] = set()
-    for pattern in [patterns] if isinstance(patterns, str) else patterns or ():
+def as_patterns(patterns: Patterns, argument: str = "exclude_traffic") -> tuple[str, ...]:
+    several = isinstance(patterns, Iterable) and not isinstance(patterns, str)
+    listed: tuple[Any, ...] = (*patterns,) if several else () if patterns is None else (patterns,)  # type: ignore[misc]
+    for pattern in listed:
         if not isinstance(pattern, str):
-            raise TypeError(f"exclude_traffic expects names or patterns, but got {pattern!r}")
+            raise TypeError(f"{argument} expects names or patterns, but got {pattern!r}")
+    return listed
+
+
+def matching(
+    model: nn.Module,
+    patterns: Patterns,
+    if_unmatched: Literal["raise", "warn", "ignore"] = "raise",
+    argument: str = "exclude_traffic",
+) -> set[tuple[nn.Module, str]]:
+    """Return each parameter that the patterns name, as its module and its name there."""
+    found: set[tuple[nn.Module, str]] = set()
+    for pattern in as_patterns(patterns, argument):
         text = pattern.strip()
         matched = {
             (module, own)
-            for name, module in named
+            for name, module in _roles.named_modules(model)
             for own in _tensor_names(module)
             if _roles.matches(f"{name}.{own}", text) or _roles.matches(f"{name}.{own}", f"{text}.*")
         }
-        if not matched:
-            problem = f"exclude_traffic has {pattern!r}, which names no parameter of"
-            if not partial:
-                raise ValueError(f"{problem} the model")
+        problem = f"{argument} has {pattern!r}, which names no parameter of"
+        if not matched and if_unmatched == "raise":
+            raise ValueError(f"{problem} the model")
+        if not matched and if_unmatched == "warn":
             warnings.warn(f"{problem} this pipeline stage", stacklevel=2)
         found |= matched
     return found

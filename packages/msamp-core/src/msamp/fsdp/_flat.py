@@ -13,10 +13,11 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from msamp._engine.guards import collective
 from msamp._formats import FLOAT_DTYPES, Codec, Recipe, block_count, check_recipe
 from msamp._kernels import codec
-from msamp.distributed import _lists
+from msamp.distributed import _lists, policy
 from msamp.distributed._cuts import Cut, Span
 from msamp.distributed._running_sum import RunningSum
-from msamp.distributed.policy import Decision, Patterns, Rule, announce_for
+from msamp.distributed._switch import Decide, Switch
+from msamp.distributed.policy import Decision, Patterns, announce_for
 from msamp.fsdp import _internals
 from msamp.fsdp._calls import Calls
 from msamp.nn import LinearReplacer
@@ -52,6 +53,7 @@ class FP8FlatParamHandle(_internals.FlatHandle):
     __module__ = "msamp.fsdp"
 
     recipe = Recipe()
+    _switch: Switch
     _decisions: dict[str, Decision]
 
     @functools.cached_property
@@ -103,19 +105,26 @@ class FP8FlatParamHandle(_internals.FlatHandle):
         _lists.all_gather(call, scales.split(counts), shards, cuts)
         return scales
 
-    def _follow(self, rule: Rule) -> None:
+    def _follow(self, decide: Decide, hooked_by_user: bool = False) -> None:
         """An outer unit sees more of the model, so its rule can make more parameters exact."""
-        earlier, self._decisions = getattr(self, "_decisions", {}), {}
+        earlier, self._decisions = self._decisions, {}
         for name, shape, _, users in self._entries():
-            new, old = (
-                rule.decide(users, shape, self.recipe),
-                earlier.get(name, Decision(None, None)),
-            )
+            new, old = decide(users, shape), earlier.get(name, Decision(None, None))
             weight = self._why_all_exact() or new.weight or old.weight
-            self._decisions[name] = Decision(weight, new.gradient or old.gradient)
+            gradient = "has its own hook" if hooked_by_user else new.gradient or old.gradient
+            self._decisions[name] = Decision(weight, gradient)
             announce_for(users, self._decisions[name])
-        for cached in ("members", "_weights", "_gradients", "_own_gradients"):
+        for cached in ("members", "_calls", "_weights", "_gradients", "_own_gradients"):
             vars(self).pop(cached, None)
+
+    @functools.cached_property
+    def _modules(self) -> set[nn.Module]:
+        return {module for entry in self._entries() for module, _ in entry.users}
+
+    def _why_exact(self) -> str | None:
+        if not self._switch.weights:
+            return "weights=False"
+        return super()._why_exact() or policy.suspended(self._modules)
 
     @property
     def _shards(self) -> int:
@@ -129,7 +138,7 @@ class FP8FlatParamHandle(_internals.FlatHandle):
 
     @functools.cached_property
     def _calls(self) -> Calls:
-        return Calls(self.recipe)
+        return Calls(self._switch)
 
     @functools.cached_property
     def _weights(self) -> Cut:
@@ -165,7 +174,8 @@ class FP8FlatParamHandle(_internals.FlatHandle):
         """FSDP's communication hook. It passes no `shard` if the unit is not sharded."""
         if shard is not None:
             shard.zero_()  # The padding counts in the gradient's norm.
-            call = self._calls.gradients(self.process_group)
+            exact = policy.suspended(self._modules)
+            call = self._calls.gradients(self.process_group, exact, replicas is not None)
             _lists.reduce_scatter(call, [shard], [full], [self._gradients], ReduceOp.AVG)
             if replicas is not None:
                 self._average_replicas(shard, replicas)
@@ -180,9 +190,8 @@ class FP8FlatParamHandle(_internals.FlatHandle):
         self._running_sum.note_reduced()
 
     def _average_replicas(self, gradient: Tensor, group: ProcessGroup) -> None:
-        _lists.all_reduce(
-            self._calls.replicas(group), [gradient], ReduceOp.AVG, [self._own_gradients]
-        )
+        call = self._calls.replicas(group, policy.suspended(self._modules))
+        _lists.all_reduce(call, [gradient], ReduceOp.AVG, [self._own_gradients])
 
     @functools.cached_property
     def _running_sum(self) -> RunningSum:
@@ -217,19 +226,18 @@ class FP8FullyShardedDataParallel(FullyShardedDataParallel):
         check_recipe(recipe)
         if not isinstance(module, nn.Module):
             raise TypeError(f"expected a torch.nn.Module, but got {type(module).__name__}")
-        if any(unit.has_hook for unit in _stock_units(module)):
+        if any(unit.is_hooked_by_user for unit in _internals.flat_units(module)):
             raise ValueError(
                 "FP8FullyShardedDataParallel reduces the gradients itself, but an FSDP unit inside "
                 "this module has a communication hook"
             )
-        rule = Rule(module, exclude_traffic)
+        switch = Switch(recipe, excluded=policy.matching(module, exclude_traffic))
         super().__init__(module, *args, **kwargs)
-        for unit in _stock_units(self):
-            unit.handle.__class__ = FP8FlatParamHandle
-            unit.handle.recipe = recipe
-            unit.set_hook(unit.handle._average)
-        for handle in self.fp8_handles:
-            handle._follow(rule)
+        decide = switch.rule(module)
+        for unit in _internals.flat_units(self):
+            if (earlier := _switch_of(unit)) is None or earlier.yields:
+                _convert(unit, switch)
+            unit.handle._follow(decide)
 
     @property
     def fp8_handles(self) -> list[FP8FlatParamHandle]:
@@ -250,6 +258,39 @@ class FsdpReplacer:
         return LinearReplacer.replace(model, gemm=gemm, exclude=exclude, include_head=include_head)
 
 
-def _stock_units(model: nn.Module) -> list[_internals.FlatUnit]:
-    units = _internals.flat_units(model)
-    return [unit for unit in units if not isinstance(unit.handle, FP8FlatParamHandle)]
+def switch_on(root: nn.Module, model: nn.Module, switch: Switch) -> bool:
+    """Apply `switch` to the units of `model` that are in `root`. Return whether it has any."""
+    units = _units(root, model)
+    if new := [unit for unit in units if switch.replaces(_switch_of(unit))]:
+        decide = switch.rule(model)
+        for unit in new:
+            _convert(unit, switch)
+            unit.handle._follow(decide, unit.is_hooked_by_user)
+        switch.check(model, (each for unit in units for each in unit.handle._decisions.values()))
+    return bool(units)
+
+
+def switch_off(root: nn.Module, model: nn.Module) -> None:
+    for unit in filter(_switch_of, _units(root, model)):
+        for entry in unit.handle._entries():
+            announce_for(entry.users, None)
+        unit.restore()
+
+
+def _units(root: nn.Module, model: nn.Module) -> list[_internals.FlatUnit]:
+    units = _internals.flat_units(root)
+    inside = set(model.modules()) if units else set()
+    return [unit for unit in units if not inside.isdisjoint(unit.modules)]
+
+
+def _switch_of(unit: _internals.FlatUnit) -> Switch | None:
+    return unit.handle._switch if isinstance(unit.handle, FP8FlatParamHandle) else None
+
+
+def _convert(unit: _internals.FlatUnit, switch: Switch) -> None:
+    unit.restore()
+    handle = unit.handle
+    handle.__class__ = FP8FlatParamHandle
+    handle.recipe, handle._switch, handle._decisions = switch.recipe, switch, {}
+    if switch.gradients and not unit.is_hooked_by_user:
+        unit.set_hook(handle._average)

@@ -13,9 +13,10 @@ from msamp._engine.guards import collective
 from msamp._engine.ops import op_name
 from msamp._engine.settings import forced_compression
 from msamp._formats import FLOAT_DTYPES, Codec, Recipe, check_recipe
-from msamp.distributed import _lists
+from msamp.distributed import _lists, policy
 from msamp.distributed._cuts import Cut, Span
-from msamp.distributed.policy import Decision, Patterns, Rule, announce_for
+from msamp.distributed._switch import Decide, Switch
+from msamp.distributed.policy import Decision, Patterns, announce_for
 from msamp.fsdp import _internals
 from msamp.fsdp._calls import Calls
 from msamp.fsdp._internals import ShardedParameter, ShardedUnit
@@ -23,7 +24,6 @@ from msamp.fsdp._kept import KeptWeight
 from msamp.nn._linear import FP8Linear, may_use_fp8_matmul
 
 _Model = TypeVar("_Model", bound=nn.Module)
-_Decisions = dict[ShardedParameter, Decision]
 
 
 def enable_fp8(
@@ -31,8 +31,8 @@ def enable_fp8(
 ) -> _Model:
     """Switch on FP8 communication in every `fully_shard` unit of `model`, and return `model`.
 
-    Call it on every rank, after `fully_shard` and before the first forward. If it refuses, nothing
-    has changed. `exclude_traffic` names parameters or modules whose traffic stays exact.
+    Call it on every rank, after `fully_shard` and between steps. If it refuses, nothing has
+    changed. `exclude_traffic` names parameters or modules whose traffic stays exact.
     """
     check_recipe(recipe)
     if not isinstance(model, nn.Module):
@@ -43,31 +43,55 @@ def enable_fp8(
             f"enable_fp8 expects a model that fully_shard has sharded, but {type(model).__name__} "
             "has no such parameters. For FSDP1, wrap with FP8FullyShardedDataParallel"
         )
-    for unit in units:
-        _check(unit)
-    rule = Rule(model, exclude_traffic)
-    for unit in units:
-        decisions = {parameter: _decide(rule, recipe, parameter) for parameter in unit.parameters}
-        reduction = _ReduceScatter(unit, recipe, decisions)
-        replicas = functools.partial(_Replicas, reduction)
-        unit.set_collectives(_AllGather(unit, recipe, decisions), reduction, replicas)
-    return model
-
-
-def _check(unit: ShardedUnit) -> None:
-    if unit.is_enabled:
-        raise ValueError("enable_fp8 has been called on this model, or on a part of it, already")
-    if not unit.has_stock_collectives:
+    if any(unit.has_custom_collectives for unit in units):
         raise ValueError(
             "enable_fp8 would replace this model's custom all-gather or reduce-scatter"
         )
-    for parameter in unit.parameters:
-        if parameter.was_gathered:
-            raise ValueError("enable_fp8 must be called before the first forward or unshard()")
+    switch_on(model, model, Switch(recipe, excluded=policy.matching(model, exclude_traffic)))
+    return model
 
 
-def _decide(rule: Rule, recipe: Recipe, parameter: ShardedParameter) -> Decision:
-    decision = rule.decide(parameter.users, parameter.shape, recipe)
+def switch_on(root: nn.Module, model: nn.Module, switch: Switch) -> bool:
+    """Apply `switch` to the units of `model` that are in `root`. Return whether it has any."""
+    units = _units(root, model)
+    ours = [unit for unit in units if not unit.has_custom_collectives]
+    if units and not ours:
+        switch.warn("FSDP has been given a custom all-gather or reduce-scatter")
+    if new := [unit for unit in ours if switch.replaces(unit.switch)]:
+        decide = switch.rule(model)
+        for unit in new:
+            with unit.restored():
+                _convert(unit, switch, decide)
+        switch.check(model, (each for unit in ours for each in unit.decisions.values()))
+    return bool(units)
+
+
+def switch_off(root: nn.Module, model: nn.Module) -> None:
+    for unit in _units(root, model):
+        if unit.switch is not None:
+            with unit.restored():
+                for parameter in unit.parameters:
+                    announce_for(parameter.users, None)
+
+
+def _units(root: nn.Module, model: nn.Module) -> list[ShardedUnit]:
+    units = _internals.sharded_units(root)
+    inside = set(model.modules()) if units else set()
+    return [unit for unit in units if not inside.isdisjoint(unit.modules)]
+
+
+def _convert(unit: ShardedUnit, switch: Switch, decide: Decide) -> None:
+    unit.switch, unit.decisions = switch, {p: _decide(decide, p) for p in unit.parameters}
+    gather = _AllGather(unit, switch) if switch.weights else None
+    if switch.gradients:
+        reduction = _ReduceScatter(unit, switch)
+        unit.set_collectives(gather, reduction, functools.partial(_Replicas, reduction))
+    else:
+        unit.set_collectives(gather, None, lambda group: group)
+
+
+def _decide(decide: Decide, parameter: ShardedParameter) -> Decision:
+    decision = decide(parameter.users, parameter.shape)
     if parameter.has_own_gather:
         parameter.follow_own_gather()
         decision = decision._replace(weight="has its own gather")
@@ -78,8 +102,8 @@ def _decide(rule: Rule, recipe: Recipe, parameter: ShardedParameter) -> Decision
 class _Collective:
     """What FSDP expects of a custom collective, but for the call."""
 
-    def __init__(self, unit: ShardedUnit, recipe: Recipe, decisions: _Decisions) -> None:
-        self._unit, self._calls, self._decisions = unit, Calls(recipe), decisions
+    def __init__(self, unit: ShardedUnit, switch: Switch) -> None:
+        self._unit, self._calls, self._decisions = unit, Calls(switch), unit.decisions
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(size, dtype=dtype, device=device)
@@ -91,12 +115,12 @@ class _AllGather(_Collective):
     It holds bytes if the parameters differ in dtype. The input is this rank's row.
     """
 
-    def __init__(self, unit: ShardedUnit, recipe: Recipe, decisions: _Decisions) -> None:
-        super().__init__(unit, recipe, decisions)
+    def __init__(self, unit: ShardedUnit, switch: Switch) -> None:
+        super().__init__(unit, switch)
         self._kept: dict[ShardedParameter, KeptWeight] = {}
         for p in filter(self._can_stay_fp8, unit.parameters):
             fp8 = any(may_use_fp8_matmul(vars(layer)["gemm"], unit.device) for layer, _ in p.users)
-            codec = Codec.of(recipe.for_forward(), unit.shards)
+            codec = Codec.of(switch.recipe.for_forward(), unit.shards)
             self._kept[p] = KeptWeight(p.shape, p.shard_numel, codec, for_fp8_matmul=fp8)
             p.keep_with(self._kept[p])
 
@@ -162,7 +186,8 @@ class _AllGather(_Collective):
         if self._unit.is_on_fewer_ranks:
             # Rounding them again would give backward other weights than forward had.
             return "rounded in forward"
-        return SWITCHED_OFF if self._kept and forced_compression() is False else None
+        switched_off = self._kept and forced_compression() is False
+        return SWITCHED_OFF if switched_off else self._unit.why_suspended()
 
 
 class _ReduceScatter(_Collective):
@@ -177,14 +202,16 @@ class _ReduceScatter(_Collective):
     ) -> None:
         cut = Cut(self._spans(output_tensor), output_tensor.numel(), in_every_shard=True)
         divides = op_name(op) == "PREMUL_SUM"  # After set_gradient_divide_factor.
-        call, op = self._calls.gradients(group), ReduceOp.AVG if divides else op
+        call = self._calls.gradients(group, self._unit.why_suspended(), self._unit.has_replicas)
+        op = ReduceOp.AVG if divides else op
         _lists.reduce_scatter(call, [output_tensor], [input_tensor], [cut], op)
         if divides:
             output_tensor.mul_(group.size() / self._unit.divide_factor)
 
     @collective
     def among_replicas(self, shard: Tensor, op: Any, group: ProcessGroup) -> None:
-        _lists.all_reduce(self._calls.replicas(group), [shard], op, [Cut(self._spans(shard))])
+        call = self._calls.replicas(group, self._unit.why_suspended())
+        _lists.all_reduce(call, [shard], op, [Cut(self._spans(shard))])
 
     def _spans(self, shard: Tensor) -> tuple[Span, ...]:
         spans, start = [], 0

@@ -3,6 +3,7 @@
 FP8 is switched on by giving single objects a subclass from here. Torch's classes are not changed.
 """
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
@@ -11,7 +12,8 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
-from msamp.distributed.policy import Users
+from msamp.distributed._switch import Switch
+from msamp.distributed.policy import Decision, Users, suspended
 
 FULL_PARAMETERS = "full parameters"
 """Why a gather is exact when its result is read or saved, rather than trained with."""
@@ -76,16 +78,18 @@ class FlatHandle(FlatParamHandle):
             and not self.needs_unshard()
             and rounded != self._holds_rounded
         ):
-            self._device_handle.synchronize()  # Another stream may still read the old weights.
-            self._fill(self._get_padded_unsharded_flat_param(), self._master_shard())
+            self._refill(self._why_exact())
         super().unshard()
 
     def _all_gather_flat_param(self, padded_unsharded_flat_param: Tensor) -> Tensor:
-        self._fill(padded_unsharded_flat_param, self.flat_param.data)
+        self._fill(padded_unsharded_flat_param, self.flat_param.data, self._why_exact())
         return padded_unsharded_flat_param
 
-    def _fill(self, full: Tensor, shard: Tensor) -> None:
-        exact_because = self._why_exact()
+    def _refill(self, exact_because: str | None) -> None:
+        self._device_handle.synchronize()  # Another stream may still read the old weights.
+        self._fill(self._get_padded_unsharded_flat_param(), self._master_shard(), exact_because)
+
+    def _fill(self, full: Tensor, shard: Tensor, exact_because: str | None) -> None:
         self._gather(full.data, shard, exact_because)
         self._holds_rounded = exact_because is None
 
@@ -137,7 +141,11 @@ class FlatUnit:
             "_fqns _shapes _param_infos _shared_param_infos _numels_with_padding _is_padding_mask "
             "_sharded_size",
         )
-        self.has_hook = wrapper._comm_hook is not None
+        hook = wrapper._comm_hook
+        self.is_hooked_by_user = (
+            hook is not None and getattr(hook, "__self__", 0) is not self.handle
+        )
+        self.modules: list[nn.Module] = [i.module for i in self.handle.flat_param._param_infos]
         self.replicas: ProcessGroup | None = None
         if "HYBRID" in wrapper.sharding_strategy.name:
             _require(wrapper, "_inter_node_pg")
@@ -146,6 +154,17 @@ class FlatUnit:
     def set_hook(self, hook: Callable[..., None]) -> None:
         """`register_comm_hook`, which itself refuses nested and hybrid units."""
         self._wrapper._comm_hook, self._wrapper._comm_hook_state = hook, self.replicas
+
+    def restore(self) -> None:
+        """Make the unit stock again, with no rounded weights left gathered."""
+        handle = self.handle
+        if not isinstance(handle, FlatHandle):
+            return
+        if handle._holds_rounded and not handle.needs_unshard():
+            handle._refill(FULL_PARAMETERS)
+        handle.__class__, handle._holds_rounded = FlatParamHandle, False  # type: ignore[assignment]
+        if not self.is_hooked_by_user:
+            self._wrapper._comm_hook = self._wrapper._comm_hook_state = None
 
 
 def flat_units(model: nn.Module) -> list[FlatUnit]:
@@ -228,7 +247,6 @@ class ShardedParameter:
         self.shard_numel: int = param.padded_sharded_param_size.numel()
         self.has_own_gather = hasattr(param._sharded_local_tensor, "fsdp_pre_all_gather")
         self.is_cut_by_rows = param.fsdp_placement.dim == 0 and not param.is_dtensor
-        self.was_gathered = bool(param.all_gather_outputs)
         self.master_dtype: torch.dtype = param.sharded_param.dtype
 
     @property
@@ -247,8 +265,23 @@ class ShardedParameter:
         self._param.__class__ = _SelfGatheringParam
 
     def keep_with(self, keeper: Keeper) -> None:
+        self._forget_gathered()
         self._param.__class__ = _KeptParam
         self._param.keeper = keeper
+
+    def restore(self) -> None:
+        if vars(self._param).pop("keeper", None) is not None:
+            self._forget_gathered()
+        self._param.__class__ = FSDPParam
+
+    def _forget_gathered(self) -> None:
+        """FSDP reuses the tensors of its first gather. A gradient may be waiting on them."""
+        param = self._param
+        param.all_gather_outputs = []
+        waiting = getattr(vars(param).pop("_unsharded_param", None), "grad", None)
+        if waiting is not None:
+            earlier = param.unsharded_accumulated_grad
+            param.unsharded_accumulated_grad = waiting if earlier is None else earlier + waiting
 
     def will_be_reduced(self, even_if_unused: bool) -> bool:
         weight = getattr(self._param, "_unsharded_param", None)
@@ -262,6 +295,16 @@ class ShardedParameter:
 class _Group(FSDPParamGroup):
     unit: "ShardedUnit"
     replicas: Callable[[ProcessGroup], Any]
+    was_suspended = False
+
+    def unshard(self, async_op: bool = False) -> None:
+        # The root stays gathered after a forward, which may have been across `msamp.exact`'s edge.
+        is_suspended = self.unit.why_suspended() is not None
+        if is_suspended != self.was_suspended:
+            self.wait_for_unshard()
+            self._to_sharded()
+        self.was_suspended = is_suspended
+        super().unshard(async_op)
 
     def post_backward(self, *unused: Any) -> None:
         # The reduction's buffer leaves out parameters with no gradient, and does not say which.
@@ -282,7 +325,7 @@ class ShardedUnit:
             group,
             "fsdp_params mesh_info post_backward gradient_divide_factor is_sharded_post_forward "
             "_all_gather_comm _reduce_scatter_comm _all_reduce_process_group _training_state "
-            "_use_post_forward_mesh",
+            "_use_post_forward_mesh _to_sharded _init_mp_dtypes",
         )
         self._group = group
         self.parameters = [ShardedParameter(param) for param in group.fsdp_params]
@@ -290,8 +333,12 @@ class ShardedUnit:
         """The parameters in the reduction that is under way."""
         self.shards: int = getattr(group.mesh_info, "shard_mesh_size", 1)
         self.device: torch.device = group.device
-        self.is_enabled = isinstance(group, _Group)
-        self.has_stock_collectives = (
+        self.modules = {module for p in self.parameters for module, _ in p.users}
+        self.has_replicas = hasattr(group.mesh_info, "replicate_mesh_size")
+        earlier = group.unit if isinstance(group, _Group) else None
+        self.switch: Switch | None = earlier.switch if earlier else None
+        self.decisions: dict[ShardedParameter, Decision] = earlier.decisions if earlier else {}
+        self.has_custom_collectives = earlier is None and not (
             type(group._all_gather_comm) is DefaultAllGather
             and type(group._reduce_scatter_comm) is DefaultReduceScatter
         )
@@ -312,15 +359,42 @@ class ShardedUnit:
     def divide_factor(self) -> float:
         return float(self._group.gradient_divide_factor)
 
+    def why_suspended(self) -> str | None:
+        return suspended(self.modules)
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """Make the unit stock and sharded, for the block to change it."""
+        group = self._group
+        group.wait_for_unshard()
+        group._to_sharded()
+        if isinstance(group, _Group):
+            group.__class__ = FSDPParamGroup  # type: ignore[assignment]
+            del group.unit, group.replicas
+            group._all_gather_comm = DefaultAllGather()
+            group._reduce_scatter_comm = DefaultReduceScatter()
+            for parameter in self.parameters:
+                parameter.restore()
+        yield
+        if hasattr(group.fsdp_params[0], "orig_dtype"):  # FSDP has chosen the dtypes already.
+            group._init_mp_dtypes()
+        if group._training_state == TrainingState.FORWARD:
+            group.unshard()
+            group.wait_for_unshard()
+
     def set_collectives(
-        self, all_gather: object, reduce_scatter: object, replicas: Callable[[ProcessGroup], object]
+        self,
+        all_gather: object | None,
+        reduce_scatter: object | None,
+        replicas: Callable[[ProcessGroup], object],
     ) -> None:
         """`replicas` turns HSDP's group into what `torch.distributed.all_reduce` is called with."""
         group = self._group
         group.__class__ = _Group
         group.unit, group.replicas = self, replicas
         # The public setters refuse a module whose parameters are on several meshes.
-        group._all_gather_comm, group._reduce_scatter_comm = all_gather, reduce_scatter
+        group._all_gather_comm = all_gather or group._all_gather_comm
+        group._reduce_scatter_comm = reduce_scatter or group._reduce_scatter_comm
 
 
 def sharded_units(model: nn.Module) -> list[ShardedUnit]:

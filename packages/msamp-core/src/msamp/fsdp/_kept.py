@@ -1,17 +1,11 @@
 """Gathered weights that stay FP8. Each rank's piece is held as its payload."""
 
-import functools
-from types import ModuleType
-
-import numpy as np
 import torch
 from torch import Tensor
 
-from msamp._formats import FLOAT_DTYPES, FP8_FORMATS, Codec
-from msamp._kernels import backends, segments
-from msamp._kernels.segments import CODED, FIRST_TENSOR, SCRATCH, Kernel, Operand, Stage
+from msamp._formats import FP8_FORMATS, Codec
 from msamp.distributed._cuts import Span
-from msamp.nn._coded_weight import CodedWeight
+from msamp.nn._coded_weight import CodedWeight, packing_of, stand_in
 
 
 class KeptWeight:
@@ -31,6 +25,7 @@ class KeptWeight:
         self.nbytes = codec.nbytes(shard_numel)
         self._outgoing: list[Tensor] = []
         self._exact: Tensor | None = None
+        self._gathered: Tensor | None = None
 
     def send(self, shard: Tensor) -> Tensor:
         self._outgoing, self._dtype = [shard], shard.dtype
@@ -38,7 +33,7 @@ class KeptWeight:
 
     def take_shard(self) -> Tensor:
         """Return the values that `send` took, for a gather."""
-        self._exact = None
+        self.release()
         return self._outgoing.pop()
 
     def span(self, start: int, shard: Tensor) -> Span:
@@ -49,45 +44,19 @@ class KeptWeight:
 
     def hold_exact(self, shard: Tensor, ranks: int) -> Tensor:
         """Return a tensor to gather the values into, which then stands in for the payloads."""
-        self._exact = shard.new_empty(ranks * self._numel)
-        return self._exact
+        self._hold(values := shard.new_empty(ranks * self._numel))
+        return values
 
     def weight(self, gathered: Tensor) -> Tensor:
         self._gathered = gathered
-        return CodedWeight(self._decode, self._shape, self._dtype, gathered.device)
+        self._hold(self._exact)
+        pieces = [self._numel] * (gathered.numel() // self.nbytes)
+        return CodedWeight(gathered, packing_of(self._codec, pieces, self._shape), self._dtype)
 
     def release(self) -> None:
-        self._exact = None
+        self._hold(None)
 
-    def _decode(self) -> Tensor:
-        payloads, values = self._gathered, self._exact
-        if not payloads.untyped_storage().nbytes():
-            raise RuntimeError("this gathered FP8 weight was freed when its unit was resharded")
-        if values is None:
-            ranks, device = payloads.numel() // self.nbytes, payloads.device
-            values = payloads.new_empty(ranks * self._numel, dtype=self._dtype)
-            kernels = backends.backend(device)
-            decode = _decoder(kernels, self._codec, self._numel, ranks, self._dtype, device)
-            decode(kernels.bind([*[None] * FIRST_TENSOR, values], device), payloads.detach(), None)
-        elif values.is_cuda:  # They were made on the stream that gathers.
-            values.record_stream(torch.cuda.current_stream(values.device))
-        return values[: self._shape.numel()].view(self._shape)
-
-
-@functools.lru_cache(maxsize=256)
-def _decoder(
-    kernels: ModuleType,
-    codec: Codec,
-    numel: int,
-    ranks: int,
-    dtype: torch.dtype,
-    device: torch.device,
-) -> Kernel:
-    """Return one launch that decodes all ranks' payloads, given as its scratch."""
-    rank = np.arange(ranks)
-    at = rank * codec.nbytes(numel)
-    source = Operand(SCRATCH, at, CODED, at + codec.scales_at(numel))
-    target = Operand(FIRST_TENSOR, rank * numel * dtype.itemsize, FLOAT_DTYPES.index(dtype))
-    table = segments.table(np.full(ranks, numel), source, target)
-    kernel: Kernel = kernels.load_table(table, Stage(codec), device)
-    return kernel
+    def _hold(self, exact: Tensor | None) -> None:
+        self._exact = exact
+        if self._gathered is not None:
+            stand_in(self._gathered, exact)

@@ -11,9 +11,25 @@ from msamp.nn import _auto
 from msamp.nn._matmul import fp8_linear, plain_linear
 
 Gemm = bool | Literal["auto"]
+NARROWED = "_msamp_narrowed"
+"""The attribute that marks a layer whose weight O2 has cast."""
 
 
-class FP8Linear(nn.Linear, metaclass=abc.ABCMeta):
+class NoticesFsdp:
+    """FSDP1 and FSDP2 set one attribute on each module that they take. O2 needs to hear of it."""
+
+    @property
+    def _is_fsdp_managed_module(self) -> bool:
+        return bool(vars(self).get("_is_fsdp_managed_module"))
+
+    @_is_fsdp_managed_module.setter
+    def _is_fsdp_managed_module(self, value: bool) -> None:
+        vars(self)["_is_fsdp_managed_module"] = value
+        if (mark := vars(self).get(NARROWED)) is not None:
+            mark.taken_by_fsdp(self)
+
+
+class FP8Linear(NoticesFsdp, nn.Linear, metaclass=abc.ABCMeta):
     """`nn.Linear` with FP8 matmuls. Its weight and bias are ordinary parameters.
 
     The output has the input's dtype, or autocast's, whatever the weight is stored in.
@@ -46,7 +62,7 @@ class FP8Linear(nn.Linear, metaclass=abc.ABCMeta):
         return f"{super().extra_repr()}, gemm={self.gemm!r}"
 
 
-class CastingLinear(nn.Linear):
+class CastingLinear(NoticesFsdp, nn.Linear):
     """An output head whose weight is stored in another dtype than its input. It never uses FP8."""
 
     def forward(self, input: Tensor) -> Tensor:

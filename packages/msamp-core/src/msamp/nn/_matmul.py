@@ -66,7 +66,7 @@ class _Fp8Matmul(torch.autograd.Function):
         x8 = _by_rows(x, "e4m3")
         ctx.save_for_backward(weight, *(x8 if ctx.needs_input_grad[1] else ()))
         ctx.x_dtype = x.dtype
-        codes, scale = _weight_to_fp8(weight)
+        codes, scale = _weight_to_fp8(values_of(weight))
         product = _product(x8, codes.t(), weight.shape[0], dtype) * scale
         return (product if bias is None else product + bias).to(dtype)
 
@@ -76,7 +76,7 @@ class _Fp8Matmul(torch.autograd.Function):
         weight, *saved = ctx.saved_tensors
         inputs, grad_x, grad_weight = weight.shape[1], None, None
         if ctx.needs_input_grad[0]:
-            codes, scale = _weight_to_fp8(weight)
+            codes, scale = _weight_to_fp8(values_of(weight, grad))
             product = _product(_by_rows(grad, "e5m2"), codes, inputs, ctx.x_dtype)
             grad_x = (product * scale).to(ctx.x_dtype)
         if ctx.needs_input_grad[1]:
@@ -101,7 +101,7 @@ class _CastingMatmul(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         x, weight = ctx.saved_tensors
         return (
-            grad @ weight.to(grad.dtype) if ctx.needs_input_grad[0] else None,
+            grad @ values_of(weight, grad).to(grad.dtype) if ctx.needs_input_grad[0] else None,
             (grad.t() @ x).to(weight.dtype) if ctx.needs_input_grad[1] else None,
             grad.sum(dim=0) if ctx.needs_input_grad[2] else None,
         )
@@ -114,9 +114,8 @@ def _by_rows(matrix: Tensor, format: str) -> Scaled:
     return _padded(matrix / scales, format), scales
 
 
-def _weight_to_fp8(weight: Tensor) -> Scaled:
+def _weight_to_fp8(values: Tensor) -> Scaled:
     """One power-of-two scale serves both directions, and keeps a gathered weight's codes."""
-    values = values_of(weight)
     scale = power_of_two_scale(codec.amax(values), QType.kfloat8_e4m3)
     return _padded(values.float() / scale, "e4m3"), scale
 

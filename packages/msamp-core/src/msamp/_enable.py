@@ -1,0 +1,99 @@
+"""`msamp.enable`: one call that compresses a model's traffic, whatever wraps it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from msamp import _watch
+from msamp._formats import Recipe, check_recipe
+from msamp.ddp import _wrappers
+from msamp.distributed import policy
+from msamp.distributed._switch import Switch, switch_of, switches_in
+
+FORMAT_VERSION = 1
+
+_OTHER_SWITCHES = {
+    "deepspeed.runtime": "a DeepSpeed model: install msamp-deepspeed, and add "
+    '"msamp": {"enabled": true, "opt_level": "O1"} to its config',
+    "megatron.core": "a Megatron model: install msamp-megatron, and call "
+    "msamp_megatron.enable_fp8(model)",
+}
+
+
+class Handle:
+    """What `enable` returns. Dropping it leaves compression on."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+
+    @property
+    def _switch(self) -> Switch:
+        return switch_of(_watch.unwrapped(self._model)) or Switch(draws=0)
+
+    def disable(self) -> None:
+        """Restore stock behaviour. Call it on every rank, between steps."""
+        _watch.stop(self._model)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what stochastic rounding needs to resume to the bit. All ranks have the same."""
+        return {"version": FORMAT_VERSION, "draws": self._switch.draws}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from `state_dict()`."""
+        if (version := state.get("version")) != FORMAT_VERSION:
+            raise ValueError(f"enable's handle reads format {FORMAT_VERSION}, but got {version!r}")
+        self._switch.draws = int(state["draws"])
+
+
+def enable(
+    model: nn.Module,
+    recipe: Recipe = Recipe(),
+    *,
+    gradients: bool = True,
+    weights: bool = True,
+    exclude: policy.Patterns = None,
+) -> Handle:
+    """Compress a model's traffic under DDP or FSDP, and change nothing else.
+
+    Call it on every rank, between steps, before or after the model is wrapped. A later call
+    replaces an earlier one. On one process it does nothing.
+
+    Args:
+        gradients: Whether to compress gradients.
+        weights: Whether to compress the weights that FSDP gathers.
+        exclude: Names or patterns of parameters or modules whose traffic stays exact.
+    """
+    patterns = checked_options(recipe, gradients, weights, exclude)
+    _refuse_other_frameworks(model)
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"enable expects a torch.nn.Module, but got {type(model).__name__}")
+    _wrappers.check()
+    excluded = policy.matching(model, patterns, argument="exclude")
+    for earlier in switches_in(model).values():
+        excluded |= earlier.excluded if earlier.yields else set()
+    switch = Switch(recipe, gradients, weights, patterns, excluded, draws=0, warns=True)
+    if (earlier_one := switch_of(_watch.unwrapped(model))) is not None:
+        switch.draws, switch.warned_of = earlier_one.draws or 0, earlier_one.warned_of
+    _watch.start(model, switch)
+    return Handle(model)
+
+
+def checked_options(
+    recipe: Recipe, gradients: bool, weights: bool, exclude: policy.Patterns
+) -> tuple[str, ...]:
+    """Raise unless these can be `enable`'s options. Return the patterns of `exclude`."""
+    check_recipe(recipe)
+    for name, flag in (("gradients", gradients), ("weights", weights)):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} must be True or False, but got {flag!r}")
+    return policy.as_patterns(exclude, "exclude")
+
+
+def _refuse_other_frameworks(model: object) -> None:
+    chunks = model if isinstance(model, list | tuple) else [model]
+    modules = (m for chunk in chunks if isinstance(chunk, nn.Module) for m in chunk.modules())
+    packages = {kind.__module__ for module in modules for kind in type(module).__mro__}
+    for prefix, remedy in _OTHER_SWITCHES.items():
+        if any(package.startswith(prefix) for package in packages):
+            raise TypeError(f"msamp.enable is not the switch for {remedy}")

@@ -1,0 +1,60 @@
+"""`msamp.exact`: which modules and parameters are not to be rounded at the moment."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+REASON = "msamp.exact"
+
+
+class _Suspension(NamedTuple):
+    owners: WeakIdKeyDictionary
+    applies: Callable[[], bool]
+
+
+_blocks: list[_Suspension] = []
+_in_evaluation: weakref.WeakKeyDictionary[nn.Module, _Suspension] = weakref.WeakKeyDictionary()
+
+
+@contextlib.contextmanager
+def exact(model: nn.Module) -> Iterator[None]:
+    """Round nothing of `model` on the wire inside the block. Enter it on every rank.
+
+    Calls on an `FP8Group` and the model-parallel mappings do not know their model, so inside the
+    block they are exact for all models.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"exact expects a torch.nn.Module, but got {type(model).__name__}")
+    block = _Suspension(_owners(model), lambda: True)
+    _blocks.append(block)
+    try:
+        yield
+    finally:
+        _blocks[:] = [other for other in _blocks if other is not block]
+
+
+def exact_in_evaluation(model: nn.Module) -> None:
+    """Round nothing of `model` while it is in `eval()` mode. It is for trainers without a hook."""
+    known = weakref.ref(model)
+    _in_evaluation[model] = _Suspension(
+        _owners(model), lambda: not getattr(known(), "training", True)
+    )
+
+
+def suspended(owners: Iterable[object]) -> str | None:
+    """Return the reason if `msamp.exact` now covers one of these modules or parameters."""
+    active = [each.owners for each in (*_blocks, *_in_evaluation.values()) if each.applies()]
+    return REASON if active and any(o in each for o in owners for each in active) else None
+
+
+def any_block() -> str | None:
+    """Return the reason if any model is inside `msamp.exact`."""
+    return REASON if _blocks else None
+
+
+def _owners(model: nn.Module) -> WeakIdKeyDictionary:
+    return WeakIdKeyDictionary(dict.fromkeys([*model.modules(), *model.parameters()]))

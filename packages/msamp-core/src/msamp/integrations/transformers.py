@@ -1,0 +1,68 @@
+"""For Hugging Face's Trainer, and TRL's trainers. It needs `msamp-core[transformers]`."""
+
+import sys
+import warnings
+from types import FrameType
+from typing import Any
+
+from transformers import Trainer
+from transformers.trainer_callback import ExportableState, TrainerCallback
+
+from msamp._decisions import decisions
+from msamp._stats import stats
+from msamp.distributed import _exact
+from msamp.distributed.policy import REPLICATED
+from msamp.integrations._common import Switching
+
+__all__ = ["FP8Callback"]
+
+
+class FP8Callback(Switching, TrainerCallback, ExportableState):
+    """Compresses a Trainer's traffic. It takes the options of `msamp.enable`.
+
+    Evaluation is exact. `msamp.stats()` is added to the training logs, and the state of stochastic
+    rounding to the checkpoints.
+    """
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        trainer = _calling_trainer()
+        model = kwargs["model"] if trainer is None else trainer.model_wrapped
+        # When it resumes, the Trainer has loaded this already.
+        entry = state.stateful_callbacks.setdefault(type(self).__name__, self.state())
+        saved = entry["attributes"]["saved"] if state.global_step else None
+        if any(hasattr(trainer, name) for name in ("ref_model", "ref_policy")):
+            self._switch_on(model, saved, weights=False)
+            self._say_that_weights_stay_exact(model)
+        else:
+            self._switch_on(model, saved)
+            _exact.exact_in_evaluation(kwargs["model"])
+        if trainer is not None:  # Loggers come first by default, and would miss the figures.
+            handler = trainer.callback_handler
+            handler.callbacks = sorted(handler.callbacks, key=lambda each: each is not self)
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
+        if logs and "loss" in logs:
+            logs.update(figures := stats(flat=True))
+            state.log_history[-1].update(figures)
+
+    def state(self) -> dict[str, Any]:
+        """With `restore_callback_states_from_checkpoint`, the Trainer makes a callback of this."""
+        return {"args": {}, "attributes": {"_options": self._options, "saved": self._saved()}}
+
+    def _say_that_weights_stay_exact(self, model: Any) -> None:
+        gathers = any(each.weight != REPLICATED for each in decisions(model).values())
+        if self._handle is not None and self._options["weights"] and gathers:
+            warnings.warn(
+                "msamp: FP8Callback leaves the gathered weights exact, since this trainer compares "
+                "the model with a reference, which would have to be rounded alike. Pass "
+                "weights=False to say so yourself",
+                stacklevel=1,
+            )
+
+
+def _calling_trainer() -> Any:
+    """A callback is given neither its Trainer nor the wrapped model."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and not isinstance(frame.f_locals.get("self"), Trainer):
+        frame = frame.f_back
+    return frame and frame.f_locals["self"]

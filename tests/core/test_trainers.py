@@ -1,0 +1,91 @@
+"""Real runs of Trainer, Accelerate, Lightning and TRL, on two ranks."""
+
+import math
+import warnings
+
+import pytest
+import torch
+import trainer_runs as runs
+from checks import assert_replicated, assert_same_bits
+
+import msamp
+
+
+def _three_runs(name, folder, sharded, lora):
+    warnings.filterwarnings("error", "msamp")
+    train = getattr(runs, f"with_{name}")
+    with msamp.audit() as stock_report:
+        stock, _, _ = train(folder, sharded, lora, compress=False, resume=False)
+    with msamp.audit() as report:
+        loss, weights, logged = train(folder, sharded, lora, compress=True, resume=False)
+    sent, if_exact = (
+        sum(kind[key] for kind in msamp.stats().values())
+        for key in ("bytes_sent", "bytes_if_exact")
+    )
+    assert set(msamp.stats()) == ({"fsdp_weights", "fsdp_gradients"} if sharded else {"ddp"})
+    assert logged[f"msamp/{'fsdp_gradients' if sharded else 'ddp'}/bytes_sent"] > 0
+    assert_replicated(weights)
+    assert_same_bits(train(folder, sharded, lora, compress=True, resume=True)[1], weights)
+    compressed = report.as_dict()["compressed_bytes"]
+    as_float32 = if_exact - (sent - compressed)
+    total = report.as_dict()["bytes"] / stock_report.as_dict()["bytes"]
+    return loss / stock - 1, compressed / (as_float32 / 2), total
+
+
+@pytest.mark.parametrize("lora", [False, True], ids=["whole", "lora"])
+@pytest.mark.parametrize("sharded", [False, True], ids=["ddp", "fsdp2"])
+@pytest.mark.parametrize("name", ["trainer", "accelerate", "lightning"])
+def test_it_halves_the_bytes_keeps_the_loss_and_resumes(ranks, tmp_path, name, sharded, lora):
+    gap, share, total = ranks(2).run(_three_runs, name, str(tmp_path), sharded, lora)[0]
+    print(f"loss {gap:+.3%}, {share:.3f} of bf16's bytes, in all {total:.3f} of the stock run's")
+    assert 0 < abs(gap) < 0.0025
+    assert 0.5 < share <= 0.55
+
+
+def _first_dpo_loss(folder, how):
+    from datasets import Dataset
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+    from trl import DPOConfig, DPOTrainer
+
+    from msamp.integrations.transformers import FP8Callback
+
+    words = Tokenizer(models.WordLevel({str(n): n for n in range(64)}, "0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="1")
+    texts = [" ".join(map(str, row["input_ids"].tolist())) + " " for row in runs.rows(5)]
+    pairs = [{"prompt": texts[0], "chosen": texts[1], "rejected": text} for text in texts[2:]] * 2
+    policy, reference = runs.llama(), runs.llama()
+    for model in {"policy": [policy], "both": [policy, reference]}.get(how, []):
+        msamp.enable(model)
+    with runs.fresh_accelerate(), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        settings = DPOConfig(
+            **runs.arguments(folder, sharded=True),
+            bf16=False,
+            max_steps=1,
+            gradient_checkpointing=False,
+            save_strategy="no",
+        )
+        trainer = DPOTrainer(
+            policy,
+            reference,
+            settings,
+            train_dataset=Dataset.from_list(pairs),
+            processing_class=tokenizer,
+            callbacks=[FP8Callback()] * (how == "callback"),
+        )
+        trainer.train()
+    said = [str(w.message) for w in caught if "msamp" in str(w.message)]
+    assert msamp.stats()["fsdp_gradients"]["calls"]
+    return torch.tensor(trainer.state.log_history[0]["loss"]), said
+
+
+@pytest.mark.parametrize("how", ["callback", "both", "policy"])
+def test_dpo_starts_at_ln_2_if_policy_and_reference_are_rounded_alike(ranks, tmp_path, how):
+    loss, said = ranks(2).run(_first_dpo_loss, str(tmp_path), how)[0]
+    gap = abs(loss - math.log(2))
+    assert gap > 1e-4 if how == "policy" else gap < 1e-6
+    assert ["leaves the gathered weights exact" in each for each in said] == [True] * (
+        how == "callback"
+    )
