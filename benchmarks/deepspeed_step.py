@@ -19,7 +19,7 @@ import torch.distributed as dist
 from torch import nn
 
 import msamp_deepspeed
-from msamp._bench.timing import OURS, Race, counted_bytes, measure
+from msamp._bench.timing import OURS, Race, audited_bytes, counted_bytes, measure
 
 
 class Branches(nn.Module):
@@ -70,6 +70,7 @@ def compare(args, stage):
         "stock_bytes": int(sent["stock"]),
         "fp8_bytes": int(sent[OURS]),
         "fp8_bytes_by_stats": counted_bytes(steps[OURS], device)[0],
+        "bytes_by_audit": [audited_bytes(step, device) for step in steps.values()],
         "share_of_bytes": round(sent[OURS] / sent["stock"], 3),
     }
 

@@ -14,7 +14,7 @@ import warnings
 import torch
 import torch.distributed as dist
 
-from msamp._bench.timing import OURS, Race, counted_bytes, measure
+from msamp._bench.timing import OURS, Race, audited_bytes, counted_bytes, measure
 
 with warnings.catch_warnings(action="ignore"):  # It names each accelerator library that is missing.
     from megatron.core import parallel_state
@@ -78,8 +78,12 @@ def compare(args, mode):
     steps = {"stock": make_step(args, batch, fp8=False), OURS: make_step(args, batch, fp8=True)}
     timed = measure(Race(mode, batch * args.sequence, steps), CPU, args.steps, warm_ups=1)
     counted, least_exact = counted_bytes(steps[OURS], CPU)
+    timed["audit_bytes"] = {name: audited_bytes(step, CPU) for name, step in steps.items()}
     parallel_state.destroy_model_parallel()
-    stock, fp8 = ({key: timed[key][name] for key in ("seconds", "link_bytes")} for name in steps)
+    stock, fp8 = (
+        {key: timed[key][name] for key in ("seconds", "link_bytes", "audit_bytes")}
+        for name in steps
+    )
     fp8 |= {"stats_bytes": counted, "least_exact_bytes": least_exact}
     return {"mode": mode, "batch": batch, "stock": stock, "fp8": fp8}
 

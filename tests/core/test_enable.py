@@ -291,7 +291,9 @@ def _exact_mappings():
         _assert_equal(mappings.reduce_from_model_parallel_region(x, world, recipe=recipe), expected)
         dist.all_reduce(y := x.clone(), group=msamp.distributed.FP8Group(None))
         _assert_equal(y, expected)
-    assert error(mappings.reduce_from_model_parallel_region(x, world, recipe=recipe), expected) > 0.01
+    assert (
+        error(mappings.reduce_from_model_parallel_region(x, world, recipe=recipe), expected) > 0.01
+    )
 
 
 def test_exact_covers_the_calls_that_know_no_model(ranks):

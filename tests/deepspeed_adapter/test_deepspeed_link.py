@@ -10,3 +10,5 @@ def test_the_link_carries_the_promised_share_and_what_stats_says():
     for result, limit in zip(results, (0.55, 0.40, 0.40, 0.55), strict=True):
         assert result["share_of_bytes"] <= limit
         assert result["fp8_bytes_by_stats"] == pytest.approx(result["fp8_bytes"], rel=0.03)
+        on_the_link = [result["stock_bytes"], result["fp8_bytes"]]
+        assert result["bytes_by_audit"] == pytest.approx(on_the_link, rel=0.05)

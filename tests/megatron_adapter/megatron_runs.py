@@ -1,12 +1,12 @@
 """A small real GPTModel with Megatron's DDP, optimizer and schedules, for use on a rank."""
 
-import contextlib
 import functools
 import warnings
 
 import torch
 import torch.distributed as dist
 from checks import assert_replicated
+from megatron_workloads import on_a_cpu
 
 with warnings.catch_warnings(action="ignore"):  # It names each accelerator library that is missing.
     from megatron.core import parallel_state
@@ -28,18 +28,8 @@ SHARDED = {"use_distributed_optimizer": True}
 OVERLAPPED = SHARDED | {"overlap_grad_reduce": True, "overlap_param_gather": True}
 
 
-@contextlib.contextmanager
 def layout(tp=1, pp=1, **settings):
-    with msamp_megatron.testing.cpu_mode(), warnings.catch_warnings(action="ignore"):
-        before = set(dist.distributed_c10d._world.pg_map)
-        parallel_state.initialize_model_parallel(tp, pp, **settings)
-        try:
-            yield
-        finally:
-            parallel_state.destroy_model_parallel()
-            # Megatron leaves dozens of groups behind, and each has a thread that polls.
-            for group in set(dist.distributed_c10d._world.pg_map) - before:
-                dist.destroy_process_group(group)
+    return on_a_cpu(tensor_model_parallel_size=tp, pipeline_model_parallel_size=pp, **settings)
 
 
 def gpt(dtype=torch.float32, seed=0, positions="learned_absolute", tied=True, **settings):

@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from commands import behind_a_link, python
 
 
@@ -21,6 +22,8 @@ def test_the_link_carries_half_the_bytes_and_what_stats_says():
         stock, fp8 = result["stock"], result["fp8"]
         assert fp8["link_bytes"] <= 0.55 * stock["link_bytes"]
         assert fp8["stats_bytes"] <= fp8["link_bytes"] <= 1.06 * fp8["stats_bytes"]
+        for run in (stock, fp8):
+            assert run["audit_bytes"] == pytest.approx(run["link_bytes"], rel=0.05)
         # Gloo's own reduce-scatter sends more than it has to, which flatters the first check.
         # One rank owns the embeddings of 512 tokens and 32 places, and gathers them exactly.
         tables = (512 + 32) * 128 * 2 if result["mode"] == "dp" else 0

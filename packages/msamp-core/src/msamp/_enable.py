@@ -1,15 +1,18 @@
 """`msamp.enable`: one call that compresses a model's traffic, whatever wraps it."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from msamp import _watch
+from msamp import _stages, _watch
 from msamp._formats import Recipe, check_recipe
 from msamp.ddp import _wrappers
 from msamp.distributed import policy
 from msamp.distributed._switch import Switch, switch_of, switches_in
+
+if TYPE_CHECKING:
+    from torch.distributed.pipelining import PipelineStage
 
 FORMAT_VERSION = 1
 
@@ -24,8 +27,8 @@ _OTHER_SWITCHES = {
 class Handle:
     """What `enable` returns. Dropping it leaves compression on."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
+    def __init__(self, model: nn.Module, stage: object = None) -> None:
+        self._model, self._stage = model, stage
 
     @property
     def _switch(self) -> Switch:
@@ -34,6 +37,8 @@ class Handle:
     def disable(self) -> None:
         """Restore stock behaviour. Call it on every rank, between steps."""
         _watch.stop(self._model)
+        if self._stage is not None:
+            _stages.switch_off(self._stage)
 
     def state_dict(self) -> dict[str, Any]:
         """Return what stochastic rounding needs to resume to the bit. All ranks have the same."""
@@ -47,7 +52,7 @@ class Handle:
 
 
 def enable(
-    model: nn.Module,
+    model: "nn.Module | PipelineStage",
     recipe: Recipe = Recipe(),
     *,
     gradients: bool = True,
@@ -60,23 +65,31 @@ def enable(
     replaces an earlier one. On one process it does nothing.
 
     Args:
-        gradients: Whether to compress gradients.
+        model: A module, or a stage of `torch.distributed.pipelining`. A stage also compresses the
+            activations and their gradients that it sends to its neighbours.
+        gradients: Whether to compress the gradients of parameters.
         weights: Whether to compress the weights that FSDP gathers.
         exclude: Names or patterns of parameters or modules whose traffic stays exact.
     """
     patterns = checked_options(recipe, gradients, weights, exclude)
-    _refuse_other_frameworks(model)
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"enable expects a torch.nn.Module, but got {type(model).__name__}")
+    stage: Any = model if _stages.is_stage(model) else None
+    module = model if stage is None else stage.submod
+    _refuse_other_frameworks(module)
+    if not isinstance(module, nn.Module):
+        raise TypeError(
+            f"enable expects a torch.nn.Module or a pipeline stage, but got {type(model).__name__}"
+        )
     _wrappers.check()
-    excluded = policy.matching(model, patterns, argument="exclude")
-    for earlier in switches_in(model).values():
+    excluded = policy.matching(module, patterns, "raise" if stage is None else "warn", "exclude")
+    for earlier in switches_in(module).values():
         excluded |= earlier.excluded if earlier.yields else set()
-    switch = Switch(recipe, gradients, weights, patterns, excluded, draws=0, warns=True)
-    if (earlier_one := switch_of(_watch.unwrapped(model))) is not None:
-        switch.draws, switch.warned_of = earlier_one.draws or 0, earlier_one.warned_of
-    _watch.start(model, switch)
-    return Handle(model)
+    switch = Switch(recipe, gradients, weights, patterns, excluded, draws=0, warns=stage is None)
+    if (replaced := switch_of(_watch.unwrapped(module))) is not None:
+        switch.draws, switch.warned_of = replaced.draws or 0, replaced.warned_of
+    _watch.start(module, switch)
+    if stage is not None:
+        _stages.switch_on(stage, recipe)
+    return Handle(module, stage)
 
 
 def checked_options(

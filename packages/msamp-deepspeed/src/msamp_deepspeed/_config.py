@@ -18,6 +18,8 @@ _EXPECTED = {
     "gradients": "true or false",
     "weights": "true or false",
     "optimizer": "true or false",
+    "expert_parallel": "true or false",
+    "pipeline_parallel": "true or false",
     "use_te": "true or false",
     "gemm": '"auto", true or false',
     "exclude": "a list of module names or patterns",
@@ -41,6 +43,8 @@ class Section(pydantic.BaseModel):
     gradients: bool = True
     weights: bool | None = None
     optimizer: bool | None = None
+    expert_parallel: bool = False
+    pipeline_parallel: bool = False
     use_te: bool = False
     gemm: Literal["auto"] | bool = "auto"
     exclude: tuple[str, ...] = ()
@@ -57,6 +61,8 @@ class Section(pydantic.BaseModel):
         "gradients",
         "weights",
         "optimizer",
+        "expert_parallel",
+        "pipeline_parallel",
         "use_te",
         "gemm",
         "format",

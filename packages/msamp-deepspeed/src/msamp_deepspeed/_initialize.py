@@ -13,6 +13,7 @@ from torch import nn
 from msamp.distributed import policy
 from msamp.nn import LinearReplacer
 from msamp_deepspeed import (
+    _activations,
     _adam,
     _config,
     _flat_weights,
@@ -144,6 +145,12 @@ def _enable(engine: Any, section: _config.Section, decisions: Decisions) -> None
     rounds = section.gradients or section.rounds_weights or section.has_low_bit_adam
     if rounds and steps and _internals.is_flat(optimizer):
         _flat_weights.keep_ties(engine)
+    if section.expert_parallel:
+        found = _activations.enable_experts(engine.module, section.recipe)
+        parts.append("experts' tokens as FP8" if found else "no experts on other ranks")
+    if section.pipeline_parallel:
+        found = _activations.enable_pipeline(engine, section.recipe)
+        parts.append("activations between stages as FP8" if found else "no other pipeline stage")
     if section.gemm is not False:
         LinearReplacer.replace(engine.module, gemm=section.gemm, exclude=_excluder(section))
         when = " under torch.compile, if the device has them" if section.gemm == "auto" else ""

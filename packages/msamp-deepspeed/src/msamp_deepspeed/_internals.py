@@ -1,9 +1,10 @@
 """Every use of DeepSpeed's private names, and the check that they are there.
 
 FP8 is switched on by setting attributes of one engine, its optimizer and its parameters. No class
-or module of DeepSpeed is changed, so other engines in the process stay stock.
+or module of DeepSpeed stays changed, so other engines in the process stay stock.
 """
 
+import contextlib
 import functools
 import inspect
 import itertools
@@ -13,6 +14,7 @@ from typing import Any
 
 import deepspeed
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
+from deepspeed.runtime.pipe import engine as pipeline_engine
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Stage3
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer as Stage12
 from torch import Tensor
@@ -254,3 +256,32 @@ def check_sharded(parameter: Any) -> None:
     for name in ("all_gather_coalesced", "all_gather", "ds_process_group", "ds_persist"):
         if not hasattr(parameter, name):
             raise _missing(f"a sharded parameter's {name}")
+
+
+# Experts and pipelines
+
+
+def dispatches_tokens(module: Any) -> bool:
+    """Return whether a module sends tokens to experts on its `ep_group`."""
+    return any(kind.__name__ in ("MOELayer", "AutoEPMoELayer") for kind in type(module).__mro__)
+
+
+def wrap_instructions(engine: Any, wrappers: dict[type, Callable[..., None]]) -> None:
+    """Make one pipeline engine call each wrapper, with the stock function as its first argument."""
+    if not hasattr(engine, "_INSTRUCTION_MAP") or not hasattr(pipeline_engine, "p2p"):
+        raise _missing("PipelineEngine._INSTRUCTION_MAP")
+    stock = engine._INSTRUCTION_MAP
+    engine._INSTRUCTION_MAP = stock | {
+        kind: functools.partial(wrapper, stock[kind]) for kind, wrapper in wrappers.items()
+    }
+
+
+@contextlib.contextmanager
+def sending_with(replace: Callable[[Any], Any]) -> Iterator[None]:
+    """For one instruction, replace the module that has the pipeline engine's `send` and `recv`."""
+    stock = pipeline_engine.p2p
+    pipeline_engine.p2p = replace(stock)
+    try:
+        yield
+    finally:
+        pipeline_engine.p2p = stock

@@ -19,7 +19,12 @@ def check(config: Mapping[str, Any], section: Section, trains: bool) -> DeepSpee
     zero = get_zero_config(config)
     stage, state, weights = int(zero.stage), zero.offload_optimizer, zero.offload_param
 
-    on = {"optimizer": section.has_low_bit_adam, "weights": section.rounds_weights, None: True}
+    on = {
+        "optimizer": section.has_low_bit_adam,
+        "weights": section.rounds_weights,
+        "expert_parallel": section.expert_parallel,
+        None: True,
+    }
 
     def refuse(found: object, what: str, why: str, key: str | None = None) -> None:
         """`key` is the part of msamp that cannot work with it. None: any part."""
@@ -39,6 +44,10 @@ def check(config: Mapping[str, Any], section: Section, trains: bool) -> DeepSpee
     )
     for key in _QUANTIZERS:
         refuse(getattr(zero, key), f'"{key}"', "ZeRO++ would quantize the same traffic")
+    backend = str((config.get("expert_parallel") or {}).get("comm_backend")).lower()
+    refuse(
+        backend == "deepep", "DeepEP", "it sends tokens by kernels of its own", "expert_parallel"
+    )
     own_path = "it communicates and steps by paths of its own"
     refuse(zero.zenflow is not None, '"zenflow"', own_path)
     refuse(state and state.super_offload, '"super_offload"', own_path)

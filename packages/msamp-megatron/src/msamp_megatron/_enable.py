@@ -10,7 +10,14 @@ from torch import nn
 
 from msamp import Recipe
 from msamp.distributed import FP8Group, policy
-from msamp_megatron import _bypasses, _data_parallel, _internals, _tensor_parallel
+from msamp_megatron import (
+    _bypasses,
+    _data_parallel,
+    _experts,
+    _internals,
+    _pipeline,
+    _tensor_parallel,
+)
 
 
 class Handle:
@@ -31,6 +38,8 @@ def enable_fp8(
     tensor_parallel: bool = True,
     data_parallel: bool = True,
     exclude_traffic: str | Iterable[str] | None = None,
+    expert_parallel: bool = False,
+    pipeline_parallel: bool = False,
 ) -> Handle:
     """Send a Megatron model's traffic as FP8. Call it on every rank, between steps.
 
@@ -41,6 +50,8 @@ def enable_fp8(
         data_parallel: Convert gradient buckets and the distributed optimizer's parameter gather.
         exclude_traffic: Names or patterns of parameters or modules whose weights and gradients
             stay exact.
+        expert_parallel: Convert the dispatch of tokens to experts, and their way back.
+        pipeline_parallel: Convert the activations and gradients between pipeline stages.
     """
     chunks: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
     if not chunks or not all(isinstance(chunk, nn.Module) for chunk in chunks):
@@ -48,8 +59,11 @@ def enable_fp8(
         raise TypeError(f"enable_fp8 expects a module or a list of modules, but got {got}")
     if not isinstance(recipe, Recipe):
         raise TypeError(f"enable_fp8 expects recipe to be an msamp.Recipe, but got {recipe!r}")
-    if not (tensor_parallel or data_parallel):
-        raise ValueError("enable_fp8 expects tensor_parallel or data_parallel, but both are off")
+    if not (tensor_parallel or data_parallel or expert_parallel or pipeline_parallel):
+        raise ValueError(
+            "enable_fp8 expects tensor_parallel or data_parallel, but both are off, and so are "
+            "expert_parallel and pipeline_parallel"
+        )
     whole = nn.ModuleList(chunks)
     configs = (getattr(chunk, "config", None) for chunk in chunks)
     staged = any(getattr(config, "pipeline_model_parallel_size", 1) > 1 for config in configs)
@@ -69,12 +83,17 @@ def enable_fp8(
                 buckets[module] = list(_internals.bucket_groups(module))
                 slots += [slot for group in buckets[module] for slot in _data_parallel.slots(group)]
 
-    if any(isinstance(slot.get(), FP8Group) for slot in slots):
+    dispatchers = list(_experts.slots(whole)) if expert_parallel else []
+    slots += dispatchers
+    pipelined = pipeline_parallel and staged
+
+    if any(isinstance(slot.get(), FP8Group) for slot in slots) or (
+        pipelined and _pipeline.is_on(chunks[0].config)
+    ):
         raise ValueError("FP8 is already on for this model: call disable() on its handle first")
-    if not slots:
+    if not slots and not pipelined:
         notes.append(
-            "nothing to convert: no parallel linear, embedding or Megatron DistributedDataParallel "
-            "that was asked for spans more than one rank"
+            "nothing to convert: no parallelism that was asked for spans more than one rank"
         )
     for note in dict.fromkeys(notes):
         warnings.warn(f"enable_fp8: {note}", stacklevel=2)
@@ -83,6 +102,10 @@ def enable_fp8(
         logit_layers = _tensor_parallel.logit_layers(whole)
         for layer in layers:
             _tensor_parallel.convert(layer, recipe.for_forward(), layer in logit_layers, undo)
+        for slot in dispatchers:
+            _experts.convert(slot, recipe, undo)
+        if pipelined:
+            _pipeline.convert(chunks, recipe, undo)
         has_experts = any(map(_internals.has_expert_buckets, buckets))
         for ddp, groups in buckets.items():
             _data_parallel.convert(ddp, groups, recipe, decisions, has_experts, undo)

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatron.core.models.common.embeddings import rotary_pos_embedding
+from megatron.core.pipeline_parallel import p2p_communication
 from megatron.core.tensor_parallel import random
 from megatron.core.transformer import torch_norm
+from megatron.core.transformer.moe import moe_utils
 from torch import Tensor, nn
 
 TESTED_VERSIONS = "0.15 to 0.21"
@@ -55,6 +57,11 @@ def layer_slot(layer: nn.Module) -> Slot:
     return Slot(layer, "tp_group")
 
 
+def communicate_slot() -> Slot:
+    """The one method through which the schedules send and receive."""
+    return Slot(_get(p2p_communication, "P2PCommunicator"), "_communicate")
+
+
 def bucket_groups(ddp: Any) -> Iterator[BucketGroup]:
     indices: dict[nn.Parameter, tuple[int, ...]] = {}
     for buffer in _get(ddp, "buffers") + _get(ddp, "expert_parallel_buffers"):
@@ -96,6 +103,11 @@ def rng_fork() -> tuple[Any, str]:
 
 def cuda_rng_state_accessors() -> list[tuple[Any, str]]:
     return [_place(random, "_get_cuda_rng_state"), _place(random, "_set_cuda_rng_state")]
+
+
+def router_matmul() -> tuple[Any, str]:
+    """Some releases leave this name undefined without Transformer Engine."""
+    return moe_utils, "te_general_gemm"
 
 
 def rotary_torch() -> tuple[Any, str]:

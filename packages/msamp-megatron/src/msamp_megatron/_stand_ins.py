@@ -22,6 +22,10 @@ def stand_ins() -> Iterator[tuple[Any, str, Any]]:
     yield torch.cuda, "synchronize", _nothing
     yield torch.cuda, "Stream", _NoStream
     yield torch.cuda, "current_stream", _NoStream
+    yield torch.cuda, "stream", lambda stream: contextlib.nullcontext()
+    yield *_internals.router_matmul(), None
+    yield torch.distributed, "all_to_all_single", _with_lists(torch.distributed.all_to_all_single)
+    yield Tensor, "record_stream", _nothing
     yield torch.cuda, "is_current_stream_capturing", lambda: False
     yield *_internals.rotary_torch(), _TorchWithoutCuda()
     yield Tensor, "cuda", lambda tensor, *args, **kwargs: tensor
@@ -38,7 +42,22 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
 
 
 class _NoStream:
-    __init__ = _nothing
+    __init__ = wait_stream = synchronize = _nothing
+
+    def record_event(self) -> "_NoStream":
+        return self
+
+
+def _with_lists(all_to_all: Callable[..., Any]) -> Callable[..., Any]:
+    """Megatron turns split sizes into NumPy arrays only if they come from a GPU."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        for name in ("output_split_sizes", "input_split_sizes"):
+            if isinstance(kwargs.get(name), Tensor):
+                kwargs[name] = kwargs[name].tolist()
+        return all_to_all(*args, **kwargs)
+
+    return call
 
 
 class _TorchWithoutCuda:

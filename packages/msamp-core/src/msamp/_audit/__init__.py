@@ -17,6 +17,7 @@ from msamp._audit import costs, remedies
 from msamp._audit.report import Report
 from msamp._engine import torch_groups
 from msamp._engine.pipeline import posting
+from msamp.distributed._rows import kind_of_payload
 
 _lock = threading.Lock()
 _reports: list[Report] = []
@@ -66,6 +67,8 @@ def _count(collective: str, tensors: Any, group: ProcessGroup, options: Any) -> 
     if (job := posting.job) is not None:
         kind, group, call = job.kind, job.group, job.work
         parts = [(why, remedies.of_ours(why), share) for why, share in job.plan.byte_shares.items()]
+    elif sent and (of_payload := kind_of_payload(sent[0])):
+        kind, call, parts = of_payload, None, [(None, None, 1.0)]
     else:
         kind, call = collective, None
         parts = [(*remedies.of_others(collective, known), 1.0)]

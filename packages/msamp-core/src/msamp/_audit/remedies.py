@@ -32,6 +32,7 @@ _OF_OURS = {
 # The innermost caller whose module starts with one of these decides: its name, and its switch.
 _CALLERS: dict[str, tuple[str, str | None]] = {
     "msamp._engine": ("msamp's own set-up", None),
+    "msamp.distributed": ("msamp: stats() has the reason", None),
     "torch.distributed.checkpoint": ("a checkpoint", None),
     "torch.distributed.fsdp": ("FSDP", _ENABLE),
     "torch.distributed.pipelining": ("a pipeline stage", "msamp.enable(stage)"),

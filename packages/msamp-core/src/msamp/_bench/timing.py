@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from msamp._audit import audit
 from msamp._stats import reset_stats, stats
 
 OURS = "msamp"
@@ -66,6 +67,15 @@ def counted_bytes(step: Callable[[], object], device: torch.device) -> tuple[int
     most = torch.tensor(totals, device=device)
     dist.all_reduce(most, dist.ReduceOp.MAX)
     return int(most[0]), int(most[1])
+
+
+def audited_bytes(step: Callable[[], object], device: torch.device) -> int:
+    """Run `step` once. Return the bytes that `audit()` counts on the busiest rank."""
+    with audit() as report:
+        step()
+    most = torch.tensor(report.as_dict()["bytes"], device=device)
+    dist.all_reduce(most, dist.ReduceOp.MAX)
+    return int(most)
 
 
 def link_bytes() -> int:

@@ -24,9 +24,11 @@ _in_evaluation: weakref.WeakKeyDictionary[nn.Module, _Suspension] = weakref.Weak
 def exact(model: nn.Module) -> Iterator[None]:
     """Round nothing of `model` on the wire inside the block. Enter it on every rank.
 
-    Calls on an `FP8Group` and the model-parallel mappings do not know their model, so inside the
-    block they are exact for all models.
+    Activations and calls on an `FP8Group` do not know their model, so inside the block they are
+    exact for all models.
     """
+    if not isinstance(model, nn.Module):
+        model = getattr(model, "submod", model)  # A pipeline stage.
     if not isinstance(model, nn.Module):
         raise TypeError(f"exact expects a torch.nn.Module, but got {type(model).__name__}")
     block = _Suspension(_owners(model), lambda: True)

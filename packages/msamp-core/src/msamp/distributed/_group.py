@@ -93,7 +93,7 @@ class FP8Group(GroupProxy):
             return self._exact("reduce", "op PREMUL_SUM", tensors)(tensors, opts)
         call = self._call("reduce")
         return _lists.all_reduce(
-            call, tensors, _op(opts), dst=root_of(call, "dst", None, opts.rootRank)
+            call, tensors, op_of(opts), dst=root_of(call, "dst", None, opts.rootRank)
         )
 
     @collective
@@ -123,7 +123,7 @@ class FP8Group(GroupProxy):
                 output, input, opts
             )
         call = self._call("reduce_scatter_tensor")
-        return _collectives.reduce_scatter_one(call, output, input, _op(opts))
+        return _collectives.reduce_scatter_one(call, output, input, op_of(opts))
 
     @collective
     def reduce_scatter_single_coalesced(
@@ -140,7 +140,7 @@ class FP8Group(GroupProxy):
             return self._exact("reduce_scatter", "op PREMUL_SUM", inputs[0])(outputs, inputs, opts)
         by_owner = list(zip(*inputs, strict=True))
         return sharded.reduce_scatter(
-            outputs, by_owner, _op(opts), **self._settings("reduce_scatter_tensor")
+            outputs, by_owner, op_of(opts), **self._settings("reduce_scatter_tensor")
         )
 
     @collective
@@ -204,13 +204,13 @@ class FP8Group(GroupProxy):
         ):
             raise ValueError(
                 "torch does not batch sends on an FP8Group, so batch_isend_irecv could deadlock. "
-                "Give it the real group: sends are exact on both"
+                "Give it the real group, or use msamp.distributed.batch_isend_irecv"
             )
 
     def _all_reduce(self, method: str, tensors: Sequence[Tensor], opts: Any) -> Work | None:
         if _premultiplies(opts):
             return self._exact(method, "op PREMUL_SUM", tensors)(tensors, opts)
-        return _lists.all_reduce(self._call("all_reduce"), tensors, _op(opts))
+        return _lists.all_reduce(self._call("all_reduce"), tensors, op_of(opts))
 
     def _for_fp8(self) -> "FP8Group":
         if self._backend_is_coalescing:  # It would hold back phase one, which phase two needs.
@@ -236,12 +236,12 @@ class FP8Group(GroupProxy):
         return real
 
 
-def _op(opts: Any) -> Any:
+def op_of(opts: Any) -> Any:
     return ReduceOp.SUM if opts is None else getattr(opts, "reduceOp", opts)
 
 
 def _premultiplies(opts: Any) -> bool:
-    return ops.op_name(_op(opts)) == "PREMUL_SUM"
+    return ops.op_name(op_of(opts)) == "PREMUL_SUM"
 
 
 def _last(works: Sequence[Work | None]) -> Work | None:

@@ -37,7 +37,7 @@ class Switching:
     ) -> None:
         if hasattr(type(model), "zero_optimization_stage") and decisions(model):
             return  # It is a DeepSpeed engine, whose config has switched compression on.
-        options = self._options | changed
+        options: dict[str, Any] = {**self._options, **changed}
         self._handle = enable(model, Recipe(**options.pop("recipe")), **options)
         if saved:
             self._handle.load_state_dict(saved)
