@@ -75,6 +75,12 @@ def with_ddp(model, optimize, level=None, gemm=False, damaged=False) -> Trainer:
     return trainer(DistributedDataParallel(model), optimizers, damaged)
 
 
+def with_two_byte_moments(model, optimize) -> Trainer:
+    (optimizer,) = optimize(model)
+    optimizer.param_groups[0]["exp_avg_sq_dtype"] = torch.uint8
+    return with_ddp(model, lambda model: [optimizer], "O2")
+
+
 def with_hook(model, optimize, format=None, rank=None) -> Trainer:
     wrapped = DistributedDataParallel(model)
     if format:
@@ -125,6 +131,7 @@ METHODS = {
     "O3, ZeRO 2": partial(with_deepspeed, stage=2),
     "O3, ZeRO 3": partial(with_deepspeed, stage=3),
     "O2, FP8 matmuls": partial(with_ddp, level="O2", gemm=True),
+    "O2, two-byte moments": with_two_byte_moments,
     "e4m3, DDP": partial(with_hook, format="e4m3"),
     "int8, DDP": partial(with_hook, format="int8"),
     "int8, FSDP2": partial(with_fsdp2, format="int8"),

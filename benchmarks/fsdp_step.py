@@ -3,7 +3,8 @@
     benchmarks/slow-link 1gbit 2 python benchmarks/fsdp_step.py
 
 "fp32" is stock FSDP as it comes, and "bf16" is stock FSDP with bfloat16 mixed precision. "msamp"
-has the settings of "bf16", plus FP8. All three have the same layers and torch's fused AdamW.
+has the settings of "bf16", plus FP8. All have the same layers and torch's fused AdamW.
+Under FSDP1, "decoded" is msamp with its gathered weights decoded as they arrive.
 """
 
 import argparse
@@ -33,17 +34,23 @@ def with_float32_matmuls(model: GPT) -> GPT:
     return model
 
 
+DECODED = "decoded"
+
+
 def sharded(model: GPT, generation: int, contender: str) -> nn.Module:
     dtype = None if contender == "fp32" else torch.bfloat16
     if generation == 1:
         ours = msamp.fsdp.FP8FullyShardedDataParallel
-        return (ours if contender == OURS else fsdp.FullyShardedDataParallel)(
+        wrapped = (ours if contender in (OURS, DECODED) else fsdp.FullyShardedDataParallel)(
             model,
             auto_wrap_policy=ModuleWrapPolicy([Block]),
             mixed_precision=fsdp.MixedPrecision(dtype, dtype),
             use_orig_params=True,
             device_id=CPU,
         )
+        for handle in wrapped.fp8_handles if contender == DECODED else ():
+            handle._coded = None
+        return wrapped
     mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
     for module in (*model.blocks, model):
         fsdp.fully_shard(module, mesh=mesh, mp_policy=fsdp.MixedPrecisionPolicy(dtype, dtype))
@@ -64,7 +71,7 @@ def stepper(model: nn.Module, windows: Tensor) -> Callable[[], None]:
 def race(generation: int, options: argparse.Namespace) -> dict:
     windows = torch.randint(VOCABULARY, (1, options.tokens + 1))
     steps = {}
-    for contender in ("fp32", "bf16", OURS):
+    for contender in ("fp32", "bf16", *[DECODED] * (generation == 1), OURS):
         torch.manual_seed(0)
         model = with_float32_matmuls(GPT(options.width, options.depth, options.tokens))
         numel = sum(p.numel() for p in model.parameters())
@@ -81,7 +88,7 @@ def report(result: dict) -> None:
     print(f"{result['name']}, {result['numel']:,} parameters")
     sent = result.get("link_bytes")
     for name, seconds in result["seconds"].items():
-        line = f"  {name:6}{seconds * 1e3:7.0f} ms"
+        line = f"  {name:8}{seconds * 1e3:7.0f} ms"
         line += f"{sent[name] / 1e6:8.2f} MB" if sent else ""
         if name != OURS:
             line += f"   msamp is {result['speedup'][name]:.2f}x as fast"

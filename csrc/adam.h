@@ -26,6 +26,13 @@ struct Stored<ShortFloat16> {
   static constexpr float kUnit = 256.0f;
 };
 
+template <>
+struct Stored<ByteRoot> {
+  using Fmt = ByteRoot;
+  static constexpr float kMax = 63488.0f;
+  static constexpr float kUnit = 1.0f;
+};
+
 template <class T>
 constexpr bool kScaled = !std::is_same_v<T, float>;
 
@@ -136,8 +143,8 @@ inline void adam_block(const AdamJob& job, const float* gradient, int64_t at, in
   if constexpr (kScaled<S>) {
     store_block<L>(second, count, root_factor, [&](auto lanes, int64_t i) {
       const auto root = lanes.bits(lanes.load(roots + i) * root_factor);
-      const auto noise = random(lanes, i) >> (32 - Float16::kDroppedBits);
-      const auto floored = lanes.max(root, lanes.splat(Float16::kMinNormalBits));
+      const auto noise = random(lanes, i) >> (32 - Stored<S>::Fmt::kDroppedBits);
+      const auto floored = lanes.max(root, lanes.splat(Stored<S>::Fmt::kMinNormalBits));
       return lanes.floats(root == 0 ? root : floored + noise);
     });
   }
@@ -164,8 +171,14 @@ void adam_blocks(const AdamJob& job, int64_t begin, int64_t end, float* tile) {
 
 template <class L, class P, class M>
 void adam_with_first(const AdamJob& job, int64_t begin, int64_t end, float* tile) {
-  const bool scaled = job.exp_avg_sq.storage == Storage::kFloat16;
-  (scaled ? adam_blocks<L, P, M, Float16> : adam_blocks<L, P, M, float>)(job, begin, end, tile);
+  switch (job.exp_avg_sq.storage) {
+    case Storage::kFloat32:
+      return adam_blocks<L, P, M, float>(job, begin, end, tile);
+    case Storage::kFloat16:
+      return adam_blocks<L, P, M, Float16>(job, begin, end, tile);
+    case Storage::kByte:
+      return adam_blocks<L, P, M, ByteRoot>(job, begin, end, tile);
+  }
 }
 
 template <class L>
@@ -177,7 +190,7 @@ void adam(const AdamJob& job, int64_t begin, int64_t end, float* tile) {
         return adam_with_first<L, P, float>(job, begin, end, tile);
       case Storage::kFloat16:
         return adam_with_first<L, P, Float16>(job, begin, end, tile);
-      case Storage::kE4M3:
+      case Storage::kByte:
         return adam_with_first<L, P, ShortFloat16>(job, begin, end, tile);
     }
   });

@@ -76,6 +76,26 @@ struct ShortFloat16 {
   uint8_t bits;
 };
 
+// EEEE.MMMM, for the root of Adam's second moment: 2^E * (1 + M / 16), but the code 0 is zero.
+struct ByteRoot {
+  static constexpr int kDroppedBits = 19;
+  static constexpr uint32_t kOneBits = 0x3F800000u;
+  static constexpr uint32_t kMinNormalBits = kOneBits + (1u << kDroppedBits);
+  uint8_t bits;
+};
+
+template <class L>
+inline typename L::F byte_root_value(typename L::U code) {
+  return L::floats(code == 0 ? code : (code << ByteRoot::kDroppedBits) + ByteRoot::kOneBits);
+}
+
+// Rounds toward zero. The value is zero, or within the range.
+template <class L>
+inline typename L::U byte_root_code(typename L::F value) {
+  const auto one = L::splat(ByteRoot::kOneBits);
+  return (L::max(L::bits(value), one) - one) >> ByteRoot::kDroppedBits;
+}
+
 // Chris Wellons's lowbias32 hash, as a counter-based random stream.
 template <class U>
 constexpr U random_bits(U counter) {

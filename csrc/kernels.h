@@ -76,7 +76,8 @@ struct SegmentJob {
 };
 
 // One of Adam's moments. Unless it is float32, each `kMomentBlock` values share a scale.
-enum class Storage { kFloat32, kFloat16, kE4M3 };
+// In one byte, the first is E4M3 and the second a `ByteRoot`.
+enum class Storage { kFloat32, kFloat16, kByte };
 constexpr int64_t kMomentBlock = 128;
 
 struct Moment {

@@ -60,6 +60,9 @@ struct Avx2 {
   }
   static F load(const BFloat16* from) { return F(U(_mm256_cvtepu16_epi32(load16(from))) << 16); }
   static F load(const Float16* from) { return _mm256_cvtph_ps(load16(from)); }
+  static F load(const ByteRoot* from) {
+    return byte_root_value<Avx2>(U(_mm256_cvtepu8_epi32(load8(from))));
+  }
   static F load(const ShortFloat16* from) {
     const __m128i codes = _mm_cvtepi8_epi16(load8(from));
     return _mm256_cvtph_ps(_mm_slli_epi16(codes, 7) & _mm_set1_epi16(~0x4000));
@@ -80,6 +83,11 @@ struct Avx2 {
   }
   static void store_toward_zero(Float16* to, F value) {
     store16(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_ZERO));
+  }
+  static void store_toward_zero(ByteRoot* to, F value) {
+    const U codes = byte_root_code<Avx2>(value);
+    const __m128i halves = _mm_packus_epi32(lower(codes), upper(codes));
+    _mm_storel_epi64(reinterpret_cast<__m128i*>(to), _mm_packus_epi16(halves, halves));
   }
   static void store_toward_zero(ShortFloat16* to, F value) {
     // Adding the magnitude to itself moves it up next to the sign.

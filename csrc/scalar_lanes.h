@@ -57,6 +57,7 @@ struct Scalar {
   static F load(const Float16* from) {
     return widen<Float16>(from->bits & 0x7FFFu, U{from->bits} << 16);
   }
+  static F load(const ByteRoot* from) { return byte_root_value<Scalar>(from->bits); }
   static F load(const ShortFloat16* from) {
     return widen<Float16>((from->bits & 0x7Fu) << 7, U{from->bits} << 24);
   }
@@ -78,6 +79,9 @@ struct Scalar {
   }
   static void store_toward_zero(Float16* to, F value) {
     to->bits = static_cast<uint16_t>(float16_toward_zero(value) | (bits(value) & kSignBit) >> 16);
+  }
+  static void store_toward_zero(ByteRoot* to, F value) {
+    to->bits = static_cast<uint8_t>(byte_root_code<Scalar>(value));
   }
   static void store_toward_zero(ShortFloat16* to, F value) {
     to->bits =

@@ -75,10 +75,10 @@ def test_the_thread_count_changes_nothing(monkeypatch):
         assert_same_bits(one, three)
 
 
-@pytest.mark.parametrize("first_dtype", [torch.uint8, torch.float16], ids=str)
-def test_writing_what_was_read_changes_no_value(first_dtype):
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float16], ids=str)
+def test_writing_what_was_read_changes_no_value(dtype):
     gradients = [_wild(50_003, seed) for seed in range(3)]
-    _, *state = _run(adam.step, gradients, torch.float32, (first_dtype, torch.float16))
+    _, *state = _run(adam.step, gradients, torch.float32, (dtype, dtype))
     for stored, read, write in (
         (moments.Moment(*state[:2]), moments.read_first, moments.write_first),
         (moments.Moment(*state[2:]), moments.read_second, moments.write_second),
@@ -96,7 +96,7 @@ def test_writing_what_was_read_changes_no_value(first_dtype):
         ({"exp_avg": moments.zeros(299, torch.uint8, CPU)}, "codes of exp_avg as 300"),
         ({"exp_avg": moments.Moment(torch.zeros(300).half(), None)}, "without scales"),
         ({"exp_avg": moments.Moment(torch.zeros(300).half(), torch.ones(2))}, "scales of exp_avg"),
-        ({"exp_avg_sq": moments.zeros(300, torch.uint8, CPU)}, "exp_avg_sq to be stored as"),
+        ({"exp_avg_sq": moments.zeros(300, torch.int8, CPU)}, "exp_avg_sq to be stored as"),
     ],
 )
 def test_bad_operands_never_reach_a_kernel(change, message):

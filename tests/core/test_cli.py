@@ -12,7 +12,7 @@ import torch
 from commands import python
 
 from msamp._bench import gpt, races
-from msamp._cli import arguments, doctor, main
+from msamp._cli import advice, arguments, doctor, main
 
 TEXT = "Naïve [bold]markup[/bold] stays text.\n" * 40
 
@@ -58,6 +58,9 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, saved):
         (["demo", "--text", "file"], b"short", "5 bytes.*at least 650"),
         (["demo", "--text", "file"], b"PK\0\0" * 500, "not plain text"),
         (["demo", "--ranks", "1"], b"", "at least 2"),
+        (["demo", "--ranks", "5000"], b"", "at most 128"),
+        (["demo", "--text", "~nosuchuser/x"], b"", "cannot read ~nosuchuser/x"),
+        (["demo", "--text", "/dev/zero"], b"", "over the limit of 256 MiB"),
         (["bench", "--only", "ddp"], b"", "ddp needs at least 2 ranks"),
     ],
 )
@@ -70,11 +73,61 @@ def test_mistakes_get_one_line_that_names_them(
     assert re.fullmatch(f"msamp {words[0]}: .*{message}.*\n", capsys.readouterr().err)
 
 
-def test_sizes_are_read_as_people_type_them():
-    assert arguments.sizes("4096, 64k 1Mi,") == [4096, 65536, 1 << 20]
-    for text in ("0", "1.5M", "16MB", ""):
-        with pytest.raises(argparse.ArgumentTypeError, match="like 4096"):
-            arguments.sizes(text)
+@pytest.mark.parametrize(
+    ("command", "variables", "message"),
+    [
+        ("demo", {"MSAMP_KERNELS": "fast"}, "MSAMP_KERNELS must be one of"),
+        ("bench", {"MSAMP_COMPRESS": "maybe"}, "MSAMP_COMPRESS must be 0 or 1"),
+        ("doctor", {"RANK": "0", "WORLD_SIZE": ""}, "WORLD_SIZE must be a number"),
+        ("bench", {"RANK": "2", "WORLD_SIZE": "2"}, "RANK must be a number from 0 to 1"),
+        ("demo", {"RANK": "0", "WORLD_SIZE": "2"}, "MASTER_ADDR"),
+        ("bench", {"LOCAL_WORLD_SIZE": "two"}, "LOCAL_WORLD_SIZE must be a number"),
+        ("bench", {"LOCAL_WORLD_SIZE": "1000000"}, "needs about .* GB, but a rank has"),
+    ],
+)
+def test_a_bad_environment_gets_one_line(monkeypatch, capsys, command, variables, message):
+    monkeypatch.delenv("MASTER_ADDR", raising=False)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert main([command]) == 2
+    assert re.fullmatch(f"msamp {command}: .*{message}.*\n", capsys.readouterr().err)
+
+
+COUNT = arguments.count(10**12)
+
+
+@pytest.mark.parametrize(
+    ("read", "texts", "expected"),
+    [
+        (arguments.sizes, ["4096, 64k 1.5Mi,", "4096,64 Ki,1536k"], [4096, 65536, 3 << 19]),
+        (arguments.sizes, ["16, 384", "16 384"], [16, 384]),
+        (COUNT, ["7B", "7b", " 7e9", "7,000,000,000", "7_000M", "7 billion", "0.007T"], 7 * 10**9),
+        (COUNT, ["8Ki", "8,192"], 8192),
+        (arguments.rate, ["100gbit", "100 Gbit/s", "100Gbps", "100GbE", "12.5 GB/s"], 100e9),
+        (arguments.flops, ["400T", "400 TFLOP/s", "0.4pflops", "4e14"], 4e14),
+    ],
+)
+def test_numbers_are_read_as_people_type_them(read, texts, expected):
+    assert [read(text) for text in texts] == [expected] * len(texts)
+
+
+@pytest.mark.parametrize(
+    ("read", "texts", "message"),
+    [
+        (arguments.sizes, ["0", "1.5", "16MB", "", "nan"], "like 4096"),
+        (arguments.sizes, ["16,384", "4Ki,16,384", "1,048,576"], "one number or a list"),
+        (arguments.sizes, ["1000Gi"], "over the limit of 16Gi"),
+        (COUNT, ["1,5B", "7GB", "1.5", "-1", "inf", "1e999"], "whole number like"),
+        (COUNT, ["0", "2T"], "from 1 to"),
+        (arguments.rate, ["100", "100G", "100gb", "100GBPS"], "bits or bytes"),
+        (arguments.rate, ["fast", "0gbit", "100 GiB"], "expected a speed"),
+        (arguments.flops, ["400"], "with its unit"),
+    ],
+)
+def test_an_ambiguous_or_huge_number_gets_a_message(read, texts, message):
+    for text in texts:
+        with pytest.raises(argparse.ArgumentTypeError, match=message):
+            read(text)
 
 
 def test_bench_times_everything_in_the_launchers_group():
@@ -82,7 +135,14 @@ def test_bench_times_everything_in_the_launchers_group():
     report = json.loads(command("bench", *options, ranks=2))
     results = {result["name"]: result for result in report["results"]}
     others = ["tensor_dist", "ddp", "ddp, 4 MiB buckets"]
-    assert list(results) == ["encode", "decode", "adam", *races.COLLECTIVES, *others]
+    assert list(results) == [
+        "encode",
+        "decode",
+        "adam",
+        "adam, two bytes",
+        *races.COLLECTIVES,
+        *others,
+    ]
     assert all(results[name]["speedup"].keys() == {"fp32", "bf16"} for name in races.COLLECTIVES)
     assert 0.12 < results["all_reduce"]["error"] < 0.16
     assert "PowerSGD" in results["ddp"]["speedup"]
@@ -134,7 +194,7 @@ def test_doctor_says_if_it_has_measured_no_compression(ranks, capsys):
 
 def test_doctor_recommends_the_least_error_unless_another_format_is_much_faster():
     def choice(*speedups):
-        return doctor.recommend(dict(zip(["e4m3", "int8", "e2m1"], speedups, strict=True)))
+        return advice.recommend(dict(zip(["e4m3", "int8", "e2m1"], speedups, strict=True)))
 
     assert choice(1.87, 1.84, 3.3) == "e2m1"
     assert choice(1.3, 1.2, 1.5) == "int8"

@@ -16,15 +16,16 @@ def snapshot():
     return {(id(o), name): (o, value) for o in owners for name, value in list(vars(o).items())}
 
 # These patch torch themselves.
-import torch._dynamo, torch.distributed.checkpoint, torch.distributed.tensor
+import torch._dynamo, torch.distributed.checkpoint, torch.distributed.tensor.parallel
 before = snapshot()
 import msamp
 for module in pkgutil.walk_packages(msamp.__path__, "msamp."):
-    if "._" not in module.name and module.name != "msamp.deepspeed":
+    theirs = module.name.startswith(("msamp.deepspeed", "msamp.integrations."))
+    if "._" not in module.name and not theirs:
         importlib.import_module(module.name)
 after = snapshot()
 print([key[1] for key, (_, value) in before.items() if after[key][1] is not value])
-print([name for name in ("deepspeed", "megatron") if name in sys.modules])
+print([name for name in ("deepspeed", "megatron", "lightning", "transformers") if name in sys.modules])
 """
 
 

@@ -94,6 +94,14 @@ def test_low_bit_updates_track_torch_on_real_gradients(first, each_step, in_sum)
     assert total < in_sum
 
 
+def test_two_byte_updates_track_torch_on_real_gradients():
+    # A rounding error stays in the second moment for 1 / (1 - beta2) steps, so they add up.
+    worst, total = _update_errors(exp_avg_sq_dtype=torch.uint8)
+    print(f"{worst:.1%} and {total:.1%}")
+    assert 0 < worst < 0.15
+    assert total < 0.10
+
+
 @pytest.mark.parametrize("first", [torch.uint8, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("spike", [False, True])
 def test_small_gradients_beside_large_ones_do_not_explode(first, spike):
@@ -214,7 +222,7 @@ def test_a_closure_runs_and_parameters_without_gradients_stay():
         {"eps": float("nan")},
         {"betas": (0.9, 1.0)},
         {"exp_avg_dtype": torch.bfloat16},
-        {"exp_avg_sq_dtype": torch.uint8},
+        {"exp_avg_sq_dtype": torch.int8},
     ],
     ids=str,
 )

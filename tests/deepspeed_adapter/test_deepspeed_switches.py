@@ -69,3 +69,44 @@ def _exact_block():
 
 def test_exact_works_in_stage_3_and_the_others_name_the_config(ranks):
     ranks(2).run(_exact_block)
+
+
+def _two_byte_moments(stage, folder):
+    settings = config(stage, "O2", section={"exp_avg_sq_dtype": "UINT8"})
+    train(unbroken := build(settings), 2)
+    unbroken.save_checkpoint(folder)
+    (resumed := build(settings, seed=1)).load_checkpoint(folder)
+    for engine in (unbroken, resumed):
+        train(engine)
+        states = engine.basic_optimizer.state.values()
+        assert {state["exp_avg_sq_codes"].dtype for state in states} == {torch.uint8}
+    assert_same_bits(flat(runs.masters(resumed)), flat(runs.masters(unbroken)))
+    with pytest.raises(ValueError, match="needs low-bit Adam"):
+        build(config(stage, "O1", section={"exp_avg_sq_dtype": "uint8"}))
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_two_byte_moments_resume_to_the_bit(ranks, stage, tmp_path):
+    ranks(2).run(_two_byte_moments, stage, str(tmp_path))
+
+
+def _fused_adam():
+    runs.deepspeed()
+    from deepspeed.ops.adam import FusedAdam
+
+    model = torch.nn.Linear(8, 8)
+    optimizer = FusedAdam.__new__(FusedAdam)  # Without the minutes that its kernel compiles.
+    settings = {"lr": 0.5, "bias_correction": True, "betas": (0.9, 0.999), "eps": 1e-8}
+    torch.optim.Optimizer.__init__(optimizer, model.parameters(), settings | {"weight_decay": 1.0})
+    optimizer.adam_w_mode, optimizer.set_grad_none = 1, False
+    assert type(msamp.initialize(model, optimizer, "O2")[1]) is msamp.optim.DSAdam
+    before = model.bias.detach().clone()
+    model(torch.ones(8)).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    torch.testing.assert_close(model.bias.detach(), before / 2 - 0.5)
+    assert not model.bias.grad.any()
+
+
+def test_initialize_takes_fused_adam(ranks):
+    ranks(2).run(_fused_adam)

@@ -14,6 +14,8 @@ from msamp._initialize import initialize
 from msamp._stats import reset_stats, sample_stats, stats
 from msamp._tensor import ScalingMeta, ScalingTensor, cast, quantize
 from msamp.distributed._exact import exact
+from msamp.nn import LinearReplacer, clip_grad_norm_
+from msamp.optim import LBAdam, LBAdamW
 
 try:
     __version__ = importlib.metadata.version("msamp-core")
@@ -23,12 +25,16 @@ except importlib.metadata.PackageNotFoundError:  # Run from a checkout, without 
 __all__ = [
     "DistOp",
     "Dtypes",
+    "LBAdam",
+    "LBAdamW",
+    "LinearReplacer",
     "Recipe",
     "ScalingMeta",
     "ScalingTensor",
     "TensorDist",
     "audit",
     "cast",
+    "clip_grad_norm_",
     "ddp",
     "decisions",
     "distributed",

@@ -56,7 +56,8 @@ def initialize(
     adams = list(filter(_convert.is_adam, optimizers)) if level == "O2" else []
     if level == "O2" and optimizers and not adams:
         raise TypeError(
-            "O2 expects torch.optim.Adam or AdamW, or one of msamp.optim, but got "
+            "O2 expects torch.optim.Adam or AdamW, DeepSpeed's FusedAdam, or one of msamp.optim, "
+            "but got "
             f'{type(_convert.unwrapped(optimizers[0])).__name__}: use opt_level="O1" to keep it'
         )
     conversions = [_convert.prepare(adam) for adam in adams]

@@ -63,13 +63,9 @@ def without_compiling(config: dict[str, Any], stage: int) -> dict[str, Any]:
     }
 
 
-def convert(optimizer: Any) -> None:
+def convert(optimizer: Any, exp_avg_sq_dtype: str | None) -> None:
     """Make `optimizer` a low-bit Adam with the same settings and state."""
     check(optimizer, {})
-    if isinstance(optimizer, FusedAdam | DeepSpeedCPUAdam):
-        decoupled = bool(optimizer.adam_w_mode)
-        defaults = torch.optim.Adam([torch.empty(0)], decoupled_weight_decay=decoupled).defaults
-        for settings in (optimizer.defaults, *optimizer.param_groups):
-            settings.update(defaults | settings)
-        optimizer.__class__ = torch.optim.Adam
+    for group in optimizer.param_groups if exp_avg_sq_dtype else ():
+        group["exp_avg_sq_dtype"] = exp_avg_sq_dtype
     msamp.initialize(torch.nn.Module(), optimizer, "O2")  # No model: only the optimizer changes.

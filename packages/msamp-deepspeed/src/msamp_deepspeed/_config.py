@@ -18,6 +18,7 @@ _EXPECTED = {
     "gradients": "true or false",
     "weights": "true or false",
     "optimizer": "true or false",
+    "exp_avg_sq_dtype": '"uint8", "float16" or "float32"',
     "expert_parallel": "true or false",
     "pipeline_parallel": "true or false",
     "use_te": "true or false",
@@ -43,6 +44,7 @@ class Section(pydantic.BaseModel):
     gradients: bool = True
     weights: bool | None = None
     optimizer: bool | None = None
+    exp_avg_sq_dtype: Literal["uint8", "float16", "float32"] | None = None
     expert_parallel: bool = False
     pipeline_parallel: bool = False
     use_te: bool = False
@@ -61,6 +63,7 @@ class Section(pydantic.BaseModel):
         "gradients",
         "weights",
         "optimizer",
+        "exp_avg_sq_dtype",
         "expert_parallel",
         "pipeline_parallel",
         "use_te",
@@ -122,6 +125,8 @@ def read(config: Mapping[str, Any]) -> Section | None:
     try:
         section = Section.model_validate(dict(given))
         _ = section.recipe  # Whether the block size suits the format.
+        if section.enabled and section.exp_avg_sq_dtype and not section.has_low_bit_adam:
+            raise ValueError('"exp_avg_sq_dtype" needs low-bit Adam: add "optimizer": true')
     except pydantic.ValidationError as error:
         keys = dict.fromkeys(str(problem["loc"][0]) for problem in error.errors())
         problems = "; ".join(_explain(key, given) for key in keys)

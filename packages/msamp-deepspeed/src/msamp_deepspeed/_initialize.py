@@ -131,7 +131,7 @@ def _enable(engine: Any, section: _config.Section, decisions: Decisions) -> None
     parts = ["gradients as FP8" if section.gradients else "exact gradients"]
 
     if section.has_low_bit_adam and steps:
-        _adam.convert(engine.basic_optimizer)
+        _adam.convert(engine.basic_optimizer, section.exp_avg_sq_dtype)
         _moments.expose(engine)
         parts.append("low-bit Adam state")
     if section.gradients:

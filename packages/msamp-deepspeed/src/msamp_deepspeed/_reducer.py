@@ -22,9 +22,6 @@ Gradient = tuple[Tensor, str | None]
 
 _NO_ROUNDING = Recipe(min_numel=1 << 62)
 
-_MOST_UNEVEN = 8
-"""Beyond this many times an even share, an owner's link is a reduce-scatter's bottleneck."""
-
 
 class Pending(NamedTuple):
     """A reduction in flight."""
@@ -103,7 +100,7 @@ class GradientReducer:
         takes far longer than an all-reduce.
         """
         sizes = [sum(tensor.numel() for tensor, _ in own) for own in owned if own]
-        if not sizes or max(sizes) * group.size() > _MOST_UNEVEN * sum(sizes):
+        if not sizes or not sharded.suits_reduce_scatter(max(sizes), sum(sizes), group.size()):
             return self.all_reduce([each for own in owned for each in own], group, divisor)
         tensors = [[tensor for tensor, _ in own] for own in owned]
         exact = [[reason for _, reason in own] for own in owned]

@@ -17,7 +17,8 @@ from msamp._engine.steps import Transfer
 from msamp._engine.topology import Topology
 from msamp._kernels.segments import Kernel
 from msamp.ddp import FP8HookState, fp8_compress_hook
-from msamp.fsdp import _internals, enable_fp8
+from msamp.fsdp import enable_fp8
+from msamp.fsdp._fsdp2_internals import collectives_of
 
 LLAMA_8B_LINEARS = (*[(4096, 4096), (4096, 1024), (4096, 14336)] * 2, (14336, 4096))
 
@@ -95,7 +96,7 @@ def training_calls() -> dict[str, Callable[[], object]]:
     numel = sum(parameter.numel() for parameter in layer.parameters())
     fully_shard(layer, mesh=dist.init_device_mesh("cpu", (ranks,)))
     enable_fp8(layer)
-    gather, reduce_scatter = _internals.collectives_of(layer)
+    gather, reduce_scatter = collectives_of(layer)
     whole = torch.empty(numel, dtype=torch.bfloat16)
     shard, state, flat = (
         whole.new_empty(numel // ranks),

@@ -1,6 +1,7 @@
 """A small byte-level GPT and its text, for the demo and the benchmarks."""
 
 import codecs
+import os
 from pathlib import Path
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from msamp._bench.usage import UsageError
 
 VOCABULARY = 256
+MOST_TEXT_BYTES = 256 << 20
 _HEAD_WIDTH = 32
 _HELD_OUT_SHARE = 10  # One part in this many.
 
@@ -54,7 +56,11 @@ def read_text(path: Path | None, context: int) -> bytes:
 
         return "\n".join(topics.values()).encode()
     try:
-        text = path.expanduser().read_bytes()
+        with open(os.path.expanduser(path), "rb") as file:
+            too_long = os.fstat(file.fileno()).st_size > MOST_TEXT_BYTES
+            text = b"" if too_long else file.read(MOST_TEXT_BYTES + 1)
+        if too_long or len(text) > MOST_TEXT_BYTES:
+            raise UsageError(f"{path} is over the limit of {MOST_TEXT_BYTES >> 20} MiB")
         if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             text = text.decode("utf-16").encode()
     except (OSError, UnicodeError) as error:

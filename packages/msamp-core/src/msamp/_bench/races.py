@@ -38,10 +38,10 @@ def codec(numel: int, device: torch.device, format: str) -> Iterator[Race]:
 
 def adam(numel: int, device: torch.device) -> Iterator[Race]:
     """A step of LBAdamW against torch's fused AdamW."""
-    steps = optimizers.contenders(numel, device)
-    yield Race(
-        "adam", numel, {"fused AdamW": steps["stock"], OURS: steps["msamp"]}, collective=False
-    )
+    for name, dtype in (("adam", torch.float16), ("adam, two bytes", torch.uint8)):
+        steps = optimizers.contenders(numel, device, dtype)
+        contenders = {"fused AdamW": steps["stock"], OURS: steps["msamp"]}
+        yield Race(name, numel, contenders, collective=False)
 
 
 def collective(name: str, numel: int, device: torch.device, format: str) -> Iterator[Race]:

@@ -14,7 +14,8 @@ from rich.table import Table
 from msamp._bench import launch, races
 from msamp._bench.timing import OURS, Race, measure
 from msamp._bench.usage import UsageError
-from msamp._cli.arguments import add_format, positive, size_text, sizes
+from msamp._cli import installation
+from msamp._cli.arguments import add_format, add_repeats, check_memory, size_text, sizes
 from msamp._kernels import backends
 
 _LOCAL = ("codec", "adam")
@@ -31,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="numbers of values; default: %(default)s",
     )
     add_format(parser)
-    parser.add_argument("--repeats", type=positive, metavar="N", default=7, help="default: 7")
+    add_repeats(parser, 7)
     parser.add_argument("--json", action="store_true", help="print JSON rather than a table")
 
 
@@ -41,6 +42,8 @@ def run(args: argparse.Namespace) -> None:
     if ranks == 1 and (grouped := [name for name in names if name not in _LOCAL]):
         raise UsageError(f"{grouped[0]} needs at least 2 ranks, as in: {_HOW_TO_LAUNCH}")
     with launch.joined() as device:
+        check_memory(args.sizes, device)
+        installation.check(device)
         report = {
             "ranks": ranks,
             "backend": dist.get_backend() if dist.is_initialized() else None,

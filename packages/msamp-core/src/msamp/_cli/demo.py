@@ -20,13 +20,15 @@ from torch.nn.parallel import DistributedDataParallel
 import msamp
 from msamp._bench import gpt, launch
 from msamp._bench.usage import UsageError
-from msamp._cli.arguments import add_format, positive
+from msamp._cli import installation
+from msamp._cli.arguments import add_format, count
 from msamp._kernels import backends
 from msamp.ddp import FP8HookState, fp8_compress_hook
 
 WIDTH, DEPTH, CONTEXT = 128, 2, 64
 BATCH = 12  # Windows for each rank.
 LEARNING_RATE = 4e-3
+MOST_LOCAL_RANKS = 128
 
 
 @dataclass
@@ -38,18 +40,23 @@ class Run:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--text", type=Path, metavar="FILE", help="default: Python's help topics")
-    parser.add_argument("--ranks", type=positive, metavar="N", help="default: 2, or the launcher's")
-    parser.add_argument("--steps", type=positive, metavar="N", default=400, help="default: 400")
+    parser.add_argument(
+        "--ranks", type=count(10**6), metavar="N", help="default: 2, or the launcher's"
+    )
+    parser.add_argument("--steps", type=count(10**9), metavar="N", default=400, help="default: 400")
     add_format(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     launched = launch.launched_ranks()
+    installation.check(launch.device_of_this_rank())
     if launched and args.ranks not in (None, launched):
         raise UsageError(f"--ranks is {args.ranks}, but the launcher started {launched}")
     ranks = launched or args.ranks or 2
     if ranks < 2:
         raise UsageError("one rank exchanges no gradients: use at least 2")
+    if not launched and ranks > MOST_LOCAL_RANKS:
+        raise UsageError(f"--ranks is {ranks}, but it starts at most {MOST_LOCAL_RANKS} by itself")
     launch.on_ranks(_compare, ranks, gpt.read_text(args.text, CONTEXT), args.steps, args.format)
 
 

@@ -2,7 +2,7 @@
 
 import argparse
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,14 +13,12 @@ from rich.table import Table
 from msamp._bench import launch, races
 from msamp._bench.timing import OURS, Race, measure
 from msamp._cli import installation
-from msamp._cli.arguments import add_format, positive, size_text, sizes
+from msamp._cli.advice import CLEAR_WIN, WORTH_MORE_ERROR, recommend
+from msamp._cli.arguments import add_format, add_repeats, check_memory, size_text, sizes
 from msamp._engine.channel import channel_for
 from msamp._engine.topology import node_name
 from msamp._formats import Recipe
 
-_CLEAR_WIN = 1.05  # Closer than this, noise decides.
-_WORTH_MORE_ERROR = {"e4m3": 1.15, "e2m1": 1.4}
-"""How much faster than int8 a format must be. They have about 4 and 18 times its error."""
 _PEERS = ("bf16", "fp32")
 
 
@@ -32,12 +30,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="numbers of values to try; default: %(default)s",
     )
     add_format(parser)
-    parser.add_argument("--repeats", type=positive, metavar="N", default=5, help="default: 5")
+    add_repeats(parser, 5)
     parser.add_argument("--json", action="store_true", help="print JSON rather than text")
 
 
 def run(args: argparse.Namespace) -> int:
     with launch.joined() as device:
+        check_memory(args.sizes, device)
         report: dict[str, Any] = {
             "facts": installation.facts(device),
             "problems": installation.problems(device),
@@ -56,16 +55,10 @@ def wins_from(results: Sequence[dict[str, Any]], peer: str) -> int | None:
     """Return the smallest size from which FP8 beats `peer` at every size tried, if there is one."""
     least = None
     for result in sorted(results, key=lambda result: -result["numel"]):
-        if result["speedup"][peer] < _CLEAR_WIN:
+        if result["speedup"][peer] < CLEAR_WIN:
             break
         least = result["numel"]
     return least
-
-
-def recommend(speedups: Mapping[str, float]) -> str | None:
-    """Return the format to use, given each one's speed against bf16. None if none is faster."""
-    winners = [format for format, speedup in speedups.items() if speedup >= _CLEAR_WIN]
-    return max(winners, key=lambda f: speedups[f] / _WORTH_MORE_ERROR.get(f, 1), default=None)
 
 
 def _gathered(value: object) -> list[Any]:
@@ -112,7 +105,7 @@ def _measure(
         }
     speedups = {
         each: measure(race, device, repeats)["speedup"]["bf16"]
-        for each in ("int8", *_WORTH_MORE_ERROR)
+        for each in ("int8", *WORTH_MORE_ERROR)
         for race in races.collective("all_reduce", numels[-1], device, each)
     }
     return {

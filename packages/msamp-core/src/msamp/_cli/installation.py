@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 import msamp
+from msamp._bench.usage import UsageError
 from msamp._engine import settings
 from msamp._kernels import backends
 
@@ -56,16 +57,7 @@ def problems(device: torch.device) -> list[str]:
         found.append(
             "LD_PRELOAD loads MS-AMP's library, which replaces NCCL's functions. Unset it."
         )
-    for check in (
-        lambda: backends.backend(device),
-        settings.checks_calls,
-        settings.forced_compression,
-        settings.scratch_bytes,
-    ):
-        try:
-            check()
-        except (ImportError, ValueError) as error:
-            found.append(str(error))
+    found += _bad_settings(device)
     if device.type == "cuda" and importlib.util.find_spec("triton") is None:
         found.append(
             "Triton is missing, so the GPU runs the slow reference kernels. Install triton."
@@ -73,6 +65,27 @@ def problems(device: torch.device) -> list[str]:
     for adapter, framework in _ADAPTERS.items():
         if _version(adapter) and not _version(framework):
             found.append(f"{adapter} is installed without {framework}. Install {framework}.")
+    return found
+
+
+def check(device: torch.device | None) -> None:
+    """Raise if a setting would stop the collectives, or the kernels on `device`."""
+    if found := _bad_settings(device):
+        raise UsageError(found[0])
+
+
+def _bad_settings(device: torch.device | None) -> list[str]:
+    found = []
+    for read in (
+        lambda: device and backends.backend(device),
+        settings.checks_calls,
+        settings.forced_compression,
+        settings.scratch_bytes,
+    ):
+        try:
+            read()
+        except (ImportError, ValueError) as error:
+            found.append(str(error))
     return found
 
 

@@ -1,7 +1,10 @@
 """`DistOp`: reductions of tensors that hold raw FP8 codes."""
 
 import contextlib
+import functools
+import importlib.util
 import threading
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,6 +31,7 @@ class _Switch(threading.local):
 
 
 _switch = _Switch()
+_NATIVE_PATH = getattr(importlib.util.find_spec("msamp._kernels._C"), "origin", None)
 
 
 class DistOp:
@@ -36,7 +40,18 @@ class DistOp:
     With an FP8 `qtype`, the tensor (uint8, int8 or that float8 dtype) is reduced in place by SUM,
     AVG, MAX or MIN: in float32, rounded once, saturating, with NaN kept. Any other `qtype` makes
     it torch's own collective.
+
+    Attributes:
+        lib: The functions of MS-AMP's library. They do what `enable_fp8` and `disable_fp8` do.
+        lib_path: Where the native kernels are, or None if they have not been built.
     """
+
+    lib = types.SimpleNamespace(
+        enable_fp8_e4m3=functools.partial(_switch.set, QType.kfloat8_e4m3),
+        enable_fp8_e5m2=functools.partial(_switch.set, QType.kfloat8_e5m2),
+        disable_fp8=functools.partial(_switch.set, None),
+    )
+    lib_path: str | None = _NATIVE_PATH
 
     @staticmethod
     def all_reduce(
@@ -93,6 +108,11 @@ class DistOp:
     @staticmethod
     def load_dist_lib() -> None:
         """Load the native kernels now, or raise an ImportError that says how to build them."""
+        if DistOp.lib_path != _NATIVE_PATH:
+            raise RuntimeError(
+                f"cannot load DistOp.lib_path={DistOp.lib_path!r}: msamp uses only its own "
+                f"kernels, which are at {_NATIVE_PATH}"
+            )
         backends.load("native")
 
 

@@ -9,6 +9,8 @@ be undone every time. Where a block's range runs out, both err towards a smaller
 - The first moment is E4M3 or float16, and its subnormals are rounded toward zero.
 - The second is stored as its square root, which doubles the range that float16 covers. A root that
   is not zero is at least the smallest normal number.
+- In one byte, that root has no sign and no subnormals: EEEE.MMMM stands for 2**E * (1 + M / 16),
+  except that the code 0 stands for zero.
 """
 
 import math
@@ -23,7 +25,7 @@ from msamp._kernels.coded import for_each_value
 
 BLOCK_SIZE = 128
 FIRST_DTYPES = (torch.uint8, torch.float16, torch.float32)
-SECOND_DTYPES = (torch.float16, torch.float32)
+SECOND_DTYPES = (torch.float16, torch.float32, torch.uint8)
 
 # The smallest scales. They keep a decoded value, and a root's square, among float32's normals.
 FIRST_SCALE_FLOOR = 2.0**-100
@@ -31,6 +33,9 @@ ROOT_SCALE_FLOOR = 2.0**-46
 
 _REAL_DTYPES = {torch.uint8: FORMATS["e4m3"].dtype, torch.float16: torch.float16}
 _DROPPED_BITS = {torch.uint8: 20, torch.float16: 13}  # Of float32's mantissa.
+
+BYTE_ROOT_MIN, BYTE_ROOT_MAX, BYTE_ROOT_DROPPED_BITS = 1.0625, 63488.0, 19
+_ONE_BITS = 0x3F800000
 
 
 class Moment(NamedTuple):
@@ -81,7 +86,11 @@ def read_second(moment: Moment, factor: float = 1.0) -> Tensor:
     codes, scales = moment
     if scales is None:
         return codes * factor
-    root = codes.float()
+    if codes.dtype == torch.uint8:
+        bits = (codes.int() << BYTE_ROOT_DROPPED_BITS) + _ONE_BITS
+        root = bits.view(torch.float32).where(codes != 0, 0.0)
+    else:
+        root = codes.float()
     return root * root * for_each_value(scales * scales * factor, BLOCK_SIZE, len(codes))
 
 
@@ -92,7 +101,7 @@ def write_first(moment: Moment, real: Tensor, random: Tensor | None = None) -> N
         codes.copy_(real)
         return
     dtype, dropped = _REAL_DTYPES[codes.dtype], _DROPPED_BITS[codes.dtype]
-    scaled = _rescale(real, scales, dtype, FIRST_SCALE_FLOOR)
+    scaled = _rescale(real, scales, torch.finfo(dtype).max, FIRST_SCALE_FLOOR)
     noise = 1 << (dropped - 1) if random is None else random & ((1 << dropped) - 1)
     spacing = torch.finfo(dtype).smallest_normal * 2.0 ** (dropped - 23)  # Of the subnormals.
     rounded = (dither(scaled, noise, dropped) / spacing).trunc() * spacing
@@ -105,12 +114,16 @@ def write_second(moment: Moment, real: Tensor, random: Tensor | None = None) -> 
     if scales is None:
         codes.copy_(real)
         return
-    dropped = _DROPPED_BITS[codes.dtype]
+    in_a_byte, half = codes.dtype == torch.uint8, torch.finfo(torch.float16)
+    least, top = (BYTE_ROOT_MIN, BYTE_ROOT_MAX) if in_a_byte else (half.smallest_normal, half.max)
+    dropped = BYTE_ROOT_DROPPED_BITS if in_a_byte else _DROPPED_BITS[torch.float16]
     # No root is so small beside its block's largest that scaling makes it zero.
-    scaled = _rescale(exact_sqrt(real), scales, codes.dtype, ROOT_SCALE_FLOOR)
-    floored = scaled.clamp(min=torch.finfo(codes.dtype).smallest_normal)
+    scaled = _rescale(exact_sqrt(real), scales, top, ROOT_SCALE_FLOOR)
     noise = 1 << (dropped - 1) if random is None else random >> (32 - dropped)
-    codes.copy_(dither(floored, noise, dropped).where(scaled != 0, scaled))
+    rounded = dither(scaled.clamp(min=least), noise, dropped)
+    if in_a_byte:
+        rounded = (rounded.view(torch.int32) - _ONE_BITS) >> dropped
+    codes.copy_(rounded.where(scaled != 0, scaled))
 
 
 def dither(values: Tensor, noise: Tensor | int, dropped_bits: int) -> Tensor:
@@ -124,12 +137,12 @@ def exact_sqrt(values: Tensor) -> Tensor:
     return values.double().sqrt().float()
 
 
-def _rescale(real: Tensor, scales: Tensor, dtype: torch.dtype, floor: float) -> Tensor:
-    """Give each block the smallest scale under which it fits `dtype`, and return real / scale.
+def _rescale(real: Tensor, scales: Tensor, top: float, floor: float) -> Tensor:
+    """Give each block the smallest scale under which it is within `top`, and return real / scale.
 
     A block with inf or NaN gets a NaN scale, and zeros.
     """
-    numel, top = len(real), torch.finfo(dtype).max
+    numel = len(real)
     amax = F.pad(real, (0, -numel % BLOCK_SIZE)).view(-1, BLOCK_SIZE).abs().amax(dim=1)
     mantissa, exponent = torch.frexp(amax.clamp(min=top * floor))
     top_mantissa, top_exponent = math.frexp(top)

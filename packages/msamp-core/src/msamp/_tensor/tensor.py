@@ -83,8 +83,54 @@ class ScalingTensor:
     def device(self) -> torch.device:
         return self.value.device
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the stored values: uint8 for codes."""
+        return self.value.dtype
+
     def numel(self) -> int:
         return self.shape.numel()
+
+    def size(self, dim: int | None = None) -> torch.Size | int:
+        return self.shape if dim is None else self.shape[dim]
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a 0-dimensional ScalingTensor has no len()")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return True  # Whatever its length.
+
+    def is_floating_point(self) -> bool:
+        """False, as in MS-AMP: its stored values must not be cast."""
+        return False
+
+    def t(self) -> "ScalingTensor":
+        """Return the transpose, which shares the stored values and the scale."""
+        if self.meta.block_size is not None:
+            raise ValueError(
+                "t() expects one scale, since blocks run along the rows: use float().t()"
+            )
+        return ScalingTensor(self.value.t(), self.meta)
+
+    def contiguous(self) -> "ScalingTensor":
+        if self.value.is_contiguous():
+            return self
+        return ScalingTensor(self.value.contiguous(), self.meta.clone(), shape=self._shape)
+
+    def zero_(self) -> "ScalingTensor":
+        """Make every value zero, also after an overflow."""
+        self.value.zero_()
+        self.meta.scale_inv.nan_to_num_(1.0, 1.0, 1.0)
+        self.meta.amax[0] = 0
+        return self
+
+    def max(self) -> Tensor:
+        return self.dequantize().max()
+
+    def min(self) -> Tensor:
+        return self.dequantize().min()
 
     def dequantize(self, dtype: torch.dtype | None = None, *, out: Tensor | None = None) -> Tensor:
         """Return the real values, in `out` if it is given. The default dtype is float32."""

@@ -1,5 +1,8 @@
 """MS-AMP's import path for the scaled tensors."""
 
-from msamp import ScalingMeta, ScalingTensor, TensorDist
+from msamp import ScalingMeta, ScalingTensor, TensorDist, _ms_amp_paths
+from msamp._compat.override import TorchOverider
 
-__all__ = ["ScalingMeta", "ScalingTensor", "TensorDist"]
+__all__ = ["ScalingMeta", "ScalingTensor", "TensorDist", "TorchOverider"]
+
+_ms_amp_paths.add(__name__)

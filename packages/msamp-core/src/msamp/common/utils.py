@@ -15,3 +15,7 @@ class DistUtil:
     @staticmethod
     def get_rank() -> int:
         return dist.get_rank() if dist.is_initialized() else 0
+
+    @staticmethod
+    def is_main_process() -> bool:
+        return DistUtil.get_rank() == 0

@@ -96,6 +96,33 @@ def sharded(context: Context, cuts: Sequence[Cut], shards: Sequence[int], gather
     return _layout(context, pieces._replace(**dict(zip(names, ends, strict=True))), reasons, dense)
 
 
+def scattered(context: Context, cut: Cut, places: Sequence[tuple[int, int]]) -> Layout:
+    """For an all-gather of a flat tensor that never exists whole. The first tensor is the shard.
+
+    Args:
+        places: For each span, the index of the tensor that takes it, and its offset there in bytes.
+            A kept span's pieces are left as one payload after another.
+    """
+    dtype = context.signature[0][0]
+    found = _find(context._replace(signature=((dtype, cut.shard_numel * context.ranks),)), [cut])
+    pieces, reasons = _decide(context, found, found.numel * context.ranks)
+    codec, (tensor, start) = Codec.of(context.recipe, context.ranks), np.array(places)[found.span].T
+    nbytes = np.where(found.kept, codec.nbytes(found.numel), found.numel * dtype.itemsize)
+    before = np.cumsum(nbytes) - nbytes
+    at = start + before - before[np.searchsorted(found.span, found.span)]
+    pieces = pieces._replace(
+        source=FIRST_TENSOR,
+        source_at=found.in_shard * dtype.itemsize,
+        source_type=np.where(found.owner == context.rank, found.type, NONE),
+        target=FIRST_TENSOR + tensor,
+        target_at=at,
+        target_type=np.where(found.kept, CODED, found.type),
+        target_scales=(FIRST_TENSOR + tensor) * found.kept,
+        target_scales_at=at + codec.scales_at(found.numel),
+    )
+    return _layout(context, pieces, reasons, None)
+
+
 def all_to_all(context: Context, sends: Sequence[int], receives: Sequence[int]) -> Layout:
     """The tensors are one input and one output, or an input and then an output for each rank."""
     ranks, numel = context.ranks, np.array([*sends, *receives], np.int64)

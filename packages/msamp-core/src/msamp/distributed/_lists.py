@@ -102,6 +102,19 @@ def all_gather(
     return entry.run(call, request, [*tensors, *kept], list(wholes), held=held)
 
 
+def all_gather_apart(
+    call: Call,
+    shard: Tensor,
+    targets: Sequence[Tensor],
+    cut: Cut,
+    places: Sequence[tuple[int, int]],
+) -> Work | None:
+    """Gather each of a flat tensor's spans to a place of its own: a target, and a byte offset."""
+    shifted = tuple((target + 1, offset) for target, offset in places)
+    request = Request("all_gather", _layouts.scattered, (cut, shifted))
+    return entry.run(call, request, [shard, *targets], list(targets))
+
+
 def all_to_all(
     call: Call,
     outputs: Sequence[Tensor],

@@ -34,7 +34,15 @@ __all__ = [
     "all_reduce",
     "reduce_scatter",
     "reduce_scatter_flat",
+    "suits_reduce_scatter",
 ]
+
+_MOST_UNEVEN = 8
+
+
+def suits_reduce_scatter(largest_share: float, total: float, ranks: int) -> bool:
+    """Return False if one owner has over 8 times an even share: an all-reduce is then faster."""
+    return largest_share * ranks <= _MOST_UNEVEN * total
 
 
 @collective

@@ -11,17 +11,21 @@ from torch.distributed import ProcessGroup, ReduceOp
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from msamp._engine.guards import collective
+from msamp._engine.settings import forced_compression
 from msamp._formats import FLOAT_DTYPES, Codec, Recipe, block_count, check_recipe
 from msamp._kernels import codec
+from msamp._kernels.blocks import power_of_two_above
 from msamp.distributed import _lists, policy
 from msamp.distributed._cuts import Cut, Span
 from msamp.distributed._running_sum import RunningSum
 from msamp.distributed._switch import Decide, Switch
 from msamp.distributed.policy import Decision, Patterns, announce_for
-from msamp.fsdp import _internals
+from msamp.fsdp import _fsdp1_internals as _internals
 from msamp.fsdp._calls import Calls
+from msamp.fsdp._coded_flat import CodedFlat
+from msamp.fsdp._kept import has_power_of_two_scales
 from msamp.nn import LinearReplacer
-from msamp.nn._linear import Gemm
+from msamp.nn._linear import FP8Linear, Gemm
 from msamp.nn._replace import Exclude
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -97,6 +101,8 @@ class FP8FlatParamHandle(_internals.FlatHandle):
         coded = codec.empty(len(values), sent.format, block_size, values.device)
         codec.encode(values, coded)
         own = coded.scales[: counts[self.rank]]
+        if self._coded_spans[list(self.members).index(name)].power_of_two:
+            own = power_of_two_above(own)
         if not unsharded:
             return own
         scales = own.new_empty(sum(counts))
@@ -114,8 +120,9 @@ class FP8FlatParamHandle(_internals.FlatHandle):
             gradient = "has its own hook" if hooked_by_user else new.gradient or old.gradient
             self._decisions[name] = Decision(weight, gradient)
             announce_for(users, self._decisions[name])
-        for cached in ("members", "_calls", "_weights", "_gradients", "_own_gradients"):
-            vars(self).pop(cached, None)
+        for name, value in vars(FP8FlatParamHandle).items():
+            if isinstance(value, functools.cached_property) and name != "_running_sum":
+                vars(self).pop(name, None)
 
     @functools.cached_property
     def _modules(self) -> set[nn.Module]:
@@ -144,6 +151,30 @@ class FP8FlatParamHandle(_internals.FlatHandle):
     def _weights(self) -> Cut:
         spans = (_span(m.unsharded, m.exact_because) for m in self.members.values())
         return Cut(tuple(spans), self._shard_numel())
+
+    @functools.cached_property
+    def _coded_spans(self) -> tuple[Span, ...]:
+        spans, recipe = [], self.recipe.for_forward()
+        for span, entry in zip(self._weights.spans, self._entries(), strict=True):
+            layers = [layer for layer, _ in entry.users]
+            kept = not span.exact_because and all(isinstance(each, FP8Linear) for each in layers)
+            rounds = kept and has_power_of_two_scales(layers, recipe.format, self.device)
+            spans.append(span._replace(kept=kept, power_of_two=rounds))
+        return tuple(spans)
+
+    @functools.cached_property
+    def _coded(self) -> CodedFlat | None:
+        can = self._has_plain_parameters() and forced_compression() is not False
+        if not (can and any(span.kept for span in self._coded_spans)):
+            return None
+        cut = Cut(self._coded_spans, self._shard_numel())
+        shapes = [member.shape for member in self.members.values()]
+        sent = Codec.of(self.recipe.for_forward(), self._shards)
+        return CodedFlat(cut, shapes, sent, self._sent_dtype(), self.device)
+
+    @collective
+    def _gather_coded(self, coded: CodedFlat, shard: Tensor, exact_because: str | None) -> None:
+        coded.gather(self._calls.weights(self.process_group), shard, exact_because)
 
     @functools.cached_property
     def _gradients(self) -> Cut:

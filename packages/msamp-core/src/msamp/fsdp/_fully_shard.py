@@ -17,11 +17,11 @@ from msamp.distributed import _lists, policy
 from msamp.distributed._cuts import Cut, Span
 from msamp.distributed._switch import Decide, Switch
 from msamp.distributed.policy import Decision, Patterns, announce_for
-from msamp.fsdp import _internals
 from msamp.fsdp._calls import Calls
-from msamp.fsdp._internals import ShardedParameter, ShardedUnit
-from msamp.fsdp._kept import KeptWeight
-from msamp.nn._linear import FP8Linear, may_use_fp8_matmul
+from msamp.fsdp._fsdp2_internals import ShardedParameter, ShardedUnit, sharded_units
+from msamp.fsdp._internals import FULL_PARAMETERS
+from msamp.fsdp._kept import KeptWeight, has_power_of_two_scales
+from msamp.nn._linear import FP8Linear
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -37,7 +37,7 @@ def enable_fp8(
     check_recipe(recipe)
     if not isinstance(model, nn.Module):
         raise TypeError(f"enable_fp8 expects a torch.nn.Module, but got {type(model).__name__}")
-    units = _internals.sharded_units(model)
+    units = sharded_units(model)
     if not units:
         raise ValueError(
             f"enable_fp8 expects a model that fully_shard has sharded, but {type(model).__name__} "
@@ -75,7 +75,7 @@ def switch_off(root: nn.Module, model: nn.Module) -> None:
 
 
 def _units(root: nn.Module, model: nn.Module) -> list[ShardedUnit]:
-    units = _internals.sharded_units(root)
+    units = sharded_units(root)
     inside = set(model.modules()) if units else set()
     return [unit for unit in units if not inside.isdisjoint(unit.modules)]
 
@@ -119,9 +119,9 @@ class _AllGather(_Collective):
         super().__init__(unit, switch)
         self._kept: dict[ShardedParameter, KeptWeight] = {}
         for p in filter(self._can_stay_fp8, unit.parameters):
-            fp8 = any(may_use_fp8_matmul(vars(layer)["gemm"], unit.device) for layer, _ in p.users)
-            codec = Codec.of(switch.recipe.for_forward(), unit.shards)
-            self._kept[p] = KeptWeight(p.shape, p.shard_numel, codec, for_fp8_matmul=fp8)
+            codec, layers = Codec.of(switch.recipe.for_forward(), unit.shards), dict(p.users)
+            power_of_two = has_power_of_two_scales(layers, codec.format.name, unit.device)
+            self._kept[p] = KeptWeight(p.shape, p.shard_numel, codec, power_of_two)
             p.keep_with(self._kept[p])
 
     @collective
@@ -182,7 +182,7 @@ class _AllGather(_Collective):
 
     def _why_all_exact(self, async_op: bool) -> str | None:
         if self._unit.is_idle and not async_op:  # With async_op, unshard() is a prefetch.
-            return _internals.FULL_PARAMETERS
+            return FULL_PARAMETERS
         if self._unit.is_on_fewer_ranks:
             # Rounding them again would give backward other weights than forward had.
             return "rounded in forward"

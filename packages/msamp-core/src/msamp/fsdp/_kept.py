@@ -1,27 +1,34 @@
 """Gathered weights that stay FP8. Each rank's piece is held as its payload."""
 
+from collections.abc import Iterable
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from msamp._formats import FP8_FORMATS, Codec
 from msamp.distributed._cuts import Span
 from msamp.nn._coded_weight import CodedWeight, packing_of, stand_in
+from msamp.nn._linear import may_use_fp8_matmul
+
+
+def has_power_of_two_scales(layers: Iterable[nn.Module], format: str, device: torch.device) -> bool:
+    """Return whether the weight of these `FP8Linear` layers is gathered for FP8 matmuls.
+
+    The matmul's one scale is a power of two as well, so moving to it changes only the codes'
+    exponents, and is no second rounding. The formats that are not FP8 are rounded again.
+    """
+    matmuls = any(may_use_fp8_matmul(vars(layer)["gemm"], device) for layer in layers)
+    return matmuls and format in FP8_FORMATS
 
 
 class KeptWeight:
-    """The gathered weight of an `FP8Linear` under `fully_shard`.
-
-    Args:
-        for_fp8_matmul: Use power-of-two scales. The matmul's one scale is a power of two as well,
-            so moving to it changes only the codes' exponents, and is no second rounding. The
-            formats that are not FP8 are decoded, and rounded to FP8 for the matmul.
-    """
+    """The gathered weight of an `FP8Linear` under `fully_shard`."""
 
     def __init__(
-        self, shape: torch.Size, shard_numel: int, codec: Codec, for_fp8_matmul: bool
+        self, shape: torch.Size, shard_numel: int, codec: Codec, power_of_two: bool
     ) -> None:
         self._shape, self._numel, self._codec = shape, shard_numel, codec
-        self._for_fp8_matmul = for_fp8_matmul and codec.format.name in FP8_FORMATS
+        self._power_of_two = power_of_two
         self.nbytes = codec.nbytes(shard_numel)
         self._outgoing: list[Tensor] = []
         self._exact: Tensor | None = None
@@ -39,7 +46,7 @@ class KeptWeight:
     def span(self, start: int, shard: Tensor) -> Span:
         """Return its place in each rank's row of FSDP's buffer."""
         return Span(
-            start, self._numel, None, shard.dtype, kept=True, power_of_two=self._for_fp8_matmul
+            start, self._numel, None, shard.dtype, kept=True, power_of_two=self._power_of_two
         )
 
     def hold_exact(self, shard: Tensor, ranks: int) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from msamp._formats import FLOAT_DTYPES
+from msamp._formats import FLOAT_DTYPES, FORMATS, Dtypes, QType
 from msamp.nn import _auto
 from msamp.nn._matmul import fp8_linear, plain_linear
 
@@ -37,6 +37,8 @@ class FP8Linear(NoticesFsdp, nn.Linear, metaclass=abc.ABCMeta):
     Args:
         gemm: "auto": FP8 matmuls under `torch.compile` where the device has them, and otherwise
             the ordinary one. True: FP8 arithmetic always. False: never.
+        use_bias: MS-AMP's name for `bias`.
+        weight_qtype: Store the weight as `Dtypes.kbfloat16`, `kfloat16` or `kfloat32`.
     """
 
     __module__ = "msamp.nn"  # Saved files name the public path.
@@ -50,9 +52,17 @@ class FP8Linear(NoticesFsdp, nn.Linear, metaclass=abc.ABCMeta):
         dtype: torch.dtype | None = None,
         *,
         gemm: Gemm = "auto",
+        use_bias: bool = True,
+        weight_qtype: QType | None = None,
     ) -> None:
         check_gemm(gemm)
-        super().__init__(in_features, out_features, bias, device, dtype)
+        if isinstance(device, QType):
+            raise TypeError(
+                f"FP8Linear's fourth argument is the device: pass weight_qtype={device}"
+            )
+        stored = weight_dtype(weight_qtype)
+        super().__init__(in_features, out_features, bias and use_bias, device, dtype)
+        self.weight.data = self.weight.data.to(stored)
         self.gemm = gemm
 
     def forward(self, input: Tensor) -> Tensor:
@@ -86,3 +96,13 @@ def check_gemm(gemm: object) -> None:
     """Raise unless `gemm` is "auto", True or False."""
     if not isinstance(gemm, bool) and gemm != "auto":
         raise ValueError(f'gemm must be "auto", True or False, but got {gemm!r}')
+
+
+def weight_dtype(qtype: QType | None) -> torch.dtype | None:
+    """Return the dtype that a `weight_qtype` stands for."""
+    if isinstance(qtype, QType) and qtype.value in FORMATS:
+        raise ValueError(
+            f"weight_qtype={qtype} would round the master weights. The matmul's copy is FP8 "
+            "already: store them as Dtypes.kbfloat16, kfloat16 or kfloat32"
+        )
+    return None if qtype is None else Dtypes.get_dtype_from_qtype(qtype)

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from msamp import _roles
-from msamp._formats import FLOAT_DTYPES, FORMATS, Dtypes, QType
-from msamp.nn._linear import CastingLinear, FP8Linear, Gemm, check_gemm
+from msamp._formats import FLOAT_DTYPES, QType
+from msamp.nn._linear import CastingLinear, FP8Linear, Gemm, check_gemm, weight_dtype
 
 Exclude = str | Iterable[str] | Callable[[str, nn.Module], bool] | None
 
@@ -23,6 +24,8 @@ class LinearReplacer:
     def replace(
         model: _Model,
         weight_qtype: QType | None = None,
+        src_rank: int | None = None,
+        group: dist.ProcessGroup | None = None,
         *,
         gemm: Gemm = "auto",
         exclude: Exclude = None,
@@ -35,6 +38,8 @@ class LinearReplacer:
         Args:
             weight_qtype: Store the weights as `Dtypes.kbfloat16`, `kfloat16` or `kfloat32`. One
                 shared with another kind of layer keeps its dtype. None: all keep theirs.
+            src_rank, group: If either is given, copy the weights from that global rank, by default
+                the group's first, to the group's other ranks.
             gemm: As for `FP8Linear`.
             exclude: Modules to leave alone, with all that is in them: names or glob patterns, which
                 match the end of a module's dotted name, or a function of that name and the module.
@@ -43,7 +48,7 @@ class LinearReplacer:
         if not isinstance(model, nn.Module):
             raise TypeError(f"expected a torch.nn.Module, but got {type(model).__name__}")
         check_gemm(gemm)
-        dtype = _weight_dtype(weight_qtype)
+        dtype = weight_dtype(weight_qtype)
         excluded = _excluded(model, exclude)
         layers = [m for m in model.modules() if _is_convertible(m) and m not in excluded]
         heads = set() if include_head else _heads(model)
@@ -54,6 +59,8 @@ class LinearReplacer:
             elif layer in recast:
                 make_casting(layer)
         _turn_off_fused_inference(model)
+        if dist.is_initialized() and (src_rank, group) != (None, None):
+            _broadcast(layers, src_rank, group)
         return model
 
 
@@ -68,13 +75,12 @@ def make_casting(layer: nn.Module) -> bool:
     return True
 
 
-def _weight_dtype(qtype: QType | None) -> torch.dtype | None:
-    if isinstance(qtype, QType) and qtype.value in FORMATS:
-        raise ValueError(
-            f"weight_qtype={qtype} would round the master weights. The matmul's copy is FP8 "
-            "already: store them as Dtypes.kbfloat16, kfloat16 or kfloat32"
-        )
-    return None if qtype is None else Dtypes.get_dtype_from_qtype(qtype)
+def _broadcast(layers: list[Any], src_rank: int | None, group: dist.ProcessGroup | None) -> None:
+    if src_rank is None:
+        src_rank = dist.get_global_rank(group, 0)  # type: ignore[arg-type]
+    for weight in dict.fromkeys(layer.weight for layer in layers):
+        dist.broadcast(dense := weight.detach().contiguous(), src_rank, group)
+        weight.detach().copy_(dense)
 
 
 def _is_conv1d(module: nn.Module) -> bool:
@@ -116,6 +122,7 @@ def _excluded(model: nn.Module, exclude: Exclude) -> set[nn.Module]:
             if not matches:
                 raise ValueError(f"exclude has {pattern!r}, which names no module of the model")
             found += matches
+    found += [module for _, module in named if vars(module).get("use_fp32_linear")]
     return {inner for module in found for inner in module.modules()}
 
 

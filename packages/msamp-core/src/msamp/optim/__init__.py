@@ -1,8 +1,12 @@
 """Adam and AdamW with low-bit moments."""
 
+from msamp import _ms_amp_paths
 from msamp.optim._adam import DSAdam, LBAdam, LBAdamW
+from msamp.optim._base import LBOptimizer
 
 FSDPAdam = LBAdam
-FSDPAdamW = LBAdamW
+FSDPAdamW = LBAdamWBase = LBAdamW
 
-__all__ = ["DSAdam", "FSDPAdam", "FSDPAdamW", "LBAdam", "LBAdamW"]
+__all__ = ["DSAdam", "FSDPAdam", "FSDPAdamW", "LBAdam", "LBAdamW", "LBAdamWBase", "LBOptimizer"]
+
+_ms_amp_paths.add(__name__)

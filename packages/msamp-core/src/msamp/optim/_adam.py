@@ -11,9 +11,10 @@ from msamp._formats import FLOAT_DTYPES
 from msamp._kernels import adam, seeds
 from msamp._kernels.backends import refuse_capture
 from msamp.optim import _settings, _shards, _state
+from msamp.optim._base import LBOptimizer
 
 
-class LBAdam(Optimizer):
+class LBAdam(LBOptimizer):
     """`torch.optim.Adam` with block-scaled low-bit moments, and its arguments.
 
     bfloat16 parameters are updated with stochastic rounding. `foreach` and `fused` change nothing,
@@ -21,8 +22,10 @@ class LBAdam(Optimizer):
 
     Args:
         exp_avg_dtype: The first moment's storage: uint8 (FP8), float16 or float32.
-        exp_avg_sq_dtype: The second moment's storage: float16 or float32.
+        exp_avg_sq_dtype: The second moment's storage: uint8, float16 or float32.
         bias_correction: False leaves out Adam's correction for moments that start at zero.
+        tensor_scale: MS-AMP's. Low-bit moments are always scaled, so they refuse False.
+        set_grad_none: As in `LBOptimizer`.
     """
 
     __module__ = "msamp.optim"  # Saved files name the public path.
@@ -45,6 +48,8 @@ class LBAdam(Optimizer):
         bias_correction: bool = True,
         exp_avg_dtype: torch.dtype = torch.uint8,
         exp_avg_sq_dtype: torch.dtype = torch.float16,
+        tensor_scale: bool = True,
+        set_grad_none: bool = True,
     ) -> None:
         defaults = _settings.OWN_DEFAULTS | {
             "lr": lr,
@@ -63,6 +68,17 @@ class LBAdam(Optimizer):
             "exp_avg_sq_dtype": exp_avg_sq_dtype,
         }
         super().__init__(params, _settings.checked(defaults))
+        self.set_grad_none = set_grad_none
+        stored = {group[f"{name}_dtype"] for group in self.param_groups for name in _state.NAMES}
+        if not tensor_scale and stored != {"float32"}:
+            raise ValueError(
+                "low-bit Adam does not support tensor_scale=False: unscaled moments would underflow"
+            )
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """`GradScaler` refuses to unscale float16 gradients, so the step does that for it."""
+        return any(parameter.dtype == torch.float16 for parameter, _ in self._parameters())
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):  # torch refuses anything else.
@@ -70,11 +86,15 @@ class LBAdam(Optimizer):
         super().add_param_group(param_group)
 
     @torch._disable_dynamo
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def lb_step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each parameter that has a gradient. Return what `closure` returns."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
         self._take_back()
+        # `GradScaler` sets these two for the length of its `step`.
+        if getattr(self, "found_inf", False):
+            return loss
+        scale = 1.0 if (given := getattr(self, "grad_scale", None)) is None else float(given)
         due = [(p, p.grad, group) for p, group in self._parameters() if p.grad is not None]
         for parameter, gradient, _ in due:  # All first, so that a refusal leaves no half step.
             if gradient.layout != torch.strided:
@@ -87,7 +107,7 @@ class LBAdam(Optimizer):
             refuse_capture("low-bit Adam's step", parameter.device, "its count and learning rate")
         with torch.no_grad():
             for parameter, gradient, group in due:
-                self._update(parameter, gradient, group)
+                self._update(parameter, gradient, group, scale)
         return loss
 
     def state_dict(self) -> StateDict:
@@ -149,7 +169,9 @@ class LBAdam(Optimizer):
         new = _state.stored(name, values, parameter, _state.moment(state, name).codes.dtype)
         _state.put(state, name, new, _shards.local(parameter))
 
-    def _update(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
+    def _update(
+        self, parameter: Tensor, gradient: Tensor, group: dict[str, Any], scale: float
+    ) -> None:
         state = _state.held(self.state[parameter] or _state.fresh(parameter, group))
         self.state[parameter] = state
         step = int(state["step"]) + 1
@@ -164,7 +186,7 @@ class LBAdam(Optimizer):
             _shards.local_like(gradient, parameter).resolve_neg().contiguous().view(-1),
             _state.moment(state, "exp_avg"),
             _state.moment(state, "exp_avg_sq"),
-            _settings.factors(group, step),
+            _settings.factors(group, step, scale),
             seed,
         )
         if values is not local:

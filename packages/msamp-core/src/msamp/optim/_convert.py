@@ -8,7 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from msamp.optim import _settings, _state
-from msamp.optim._adam import LBAdam, LBAdamW, check_dtype
+from msamp.optim._adam import DSAdam, LBAdam, LBAdamW, check_dtype
 
 _LOW_BIT: dict[type[Optimizer], type[LBAdam]] = {
     torch.optim.Adam: LBAdam,
@@ -26,7 +26,21 @@ def unwrapped(optimizer: Optimizer) -> Optimizer:
 
 def is_adam(optimizer: Optimizer) -> bool:
     inner = unwrapped(optimizer)
-    return isinstance(inner, LBAdam) or type(inner) in _LOW_BIT
+    return isinstance(inner, LBAdam) or type(inner) in _LOW_BIT or _is_deepspeeds(inner)
+
+
+def _is_deepspeeds(optimizer: Optimizer) -> bool:
+    kind = type(optimizer)
+    theirs = kind.__module__.startswith("deepspeed.ops.adam")
+    return theirs and kind.__name__ in ("FusedAdam", "DeepSpeedCPUAdam")
+
+
+def _missing_defaults(optimizer: Any) -> dict[str, Any]:
+    """Return the settings of low-bit Adam that a stock one may lack."""
+    if not _is_deepspeeds(optimizer):
+        return _settings.OWN_DEFAULTS
+    like = torch.optim.Adam([torch.empty(0)], decoupled_weight_decay=bool(optimizer.adam_w_mode))
+    return _settings.OWN_DEFAULTS | like.defaults
 
 
 def prepare(given: Optimizer) -> Callable[[], None]:
@@ -47,7 +61,8 @@ def prepare(given: Optimizer) -> Callable[[], None]:
         raise ValueError(
             "this optimizer's step has been replaced: call msamp.initialize before that"
         )
-    groups = [_settings.checked(_settings.OWN_DEFAULTS | group) for group in optimizer.param_groups]
+    defaults = _missing_defaults(optimizer)
+    groups = [_settings.checked(defaults | group) for group in optimizer.param_groups]
     states = {}
     for group in groups:
         for parameter in group["params"]:
@@ -58,11 +73,11 @@ def prepare(given: Optimizer) -> Callable[[], None]:
 
     def convert() -> None:
         stock, bases = type(optimizer), type(given).__bases__
-        optimizer.__class__ = _LOW_BIT[stock]
+        optimizer.__class__ = low_bit = _LOW_BIT.get(stock, DSAdam)
         if given is not optimizer and bases[-1] is stock:  # Lightning's imitate what they wrap.
-            given.__class__ = type(type(given).__name__, (*bases[:-1], _LOW_BIT[stock]), {})
+            given.__class__ = type(type(given).__name__, (*bases[:-1], low_bit), {})
         optimizer._patch_step_function()  # As Optimizer.__init__ does: it runs the step hooks.
-        optimizer.defaults.update(_settings.OWN_DEFAULTS)
+        optimizer.defaults.update(defaults | optimizer.defaults)
         for old, new in zip(optimizer.param_groups, groups, strict=True):
             old.update(new)
         optimizer.state.update(states)

@@ -51,7 +51,7 @@ def storage(group: Mapping[str, Any], moment: str) -> torch.dtype:
     )
 
 
-def factors(group: Mapping[str, Any], step: int) -> Factors:
+def factors(group: Mapping[str, Any], step: int, loss_scale: float) -> Factors:
     """Return the kernel's numbers for a parameter's `step`, which counts from 1."""
     lr, weight_decay = float(group["lr"]), float(group["weight_decay"])
     beta1, beta2 = map(float, group["betas"])
@@ -59,11 +59,11 @@ def factors(group: Mapping[str, Any], step: int) -> Factors:
     decoupled = group["decoupled_weight_decay"]
     sign = -1 if group["maximize"] else 1  # -g + p * wd is -(g - p * wd), with the same square.
     return Factors(
-        l2=0.0 if decoupled else sign * weight_decay,
+        l2=0.0 if decoupled else sign * weight_decay * loss_scale,
         beta1=beta1,
-        gain1=sign * (1 - beta1),
+        gain1=sign * (1 - beta1) / loss_scale,
         beta2=beta2,
-        gain2=1 - beta2,
+        gain2=(1 - beta2) / loss_scale**2,
         step_size=lr / bias1 * math.sqrt(bias2),
         eps=float(group["eps"]) * math.sqrt(bias2),
         decay=1 - lr * weight_decay if decoupled else 1.0,

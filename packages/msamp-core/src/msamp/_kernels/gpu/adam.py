@@ -28,6 +28,10 @@ _ROOT_FLOOR_BITS = tl.constexpr(bits_of(moments.ROOT_SCALE_FLOOR))
 _E4M3_MAX_BITS = tl.constexpr(bits_of(448.0))
 _FLOAT16_MAX_BITS = tl.constexpr(bits_of(65504.0))
 _FLOAT16_NORMAL_BITS = tl.constexpr(bits_of(2.0**-14))
+_ONE_BITS = tl.constexpr(bits_of(1.0))
+_BYTE_ROOT_MIN_BITS = tl.constexpr(bits_of(moments.BYTE_ROOT_MIN))
+_BYTE_ROOT_MAX_BITS = tl.constexpr(bits_of(moments.BYTE_ROOT_MAX))
+_BYTE_ROOT_DROPPED = tl.constexpr(moments.BYTE_ROOT_DROPPED_BITS)
 
 
 def adam_step(
@@ -128,7 +132,11 @@ def _read_second(
     mask: tl.tensor,
     scale_mask: tl.tensor,
 ) -> tl.tensor:
-    stored = load_real(codes, mask)
+    if codes.dtype.element_ty == tl.uint8:
+        code = load(codes, mask).to(tl.int32)
+        stored = floats(tl.where(code != 0, (code << _BYTE_ROOT_DROPPED) + _ONE_BITS, 0))
+    else:
+        stored = load_real(codes, mask)
     if scales is None:
         moment = stored * factor
     else:
@@ -172,9 +180,17 @@ def _write_root(
     mask: tl.tensor,
     scale_mask: tl.tensor,
 ) -> None:
-    scaled = _rescale(root, scales, scale_mask, _FLOAT16_MAX_BITS, _ROOT_FLOOR_BITS)
-    rounded = _dither(tl.maximum(scaled, _FLOAT16_NORMAL_BITS), random >> 19, 13)
-    tl.store(codes, floats(tl.where(floats(scaled) != 0, rounded, scaled)).to(tl.float16), mask)
+    BYTE: tl.constexpr = codes.dtype.element_ty == tl.uint8
+    DROPPED: tl.constexpr = _BYTE_ROOT_DROPPED if BYTE else 13
+    LEAST_BITS: tl.constexpr = _BYTE_ROOT_MIN_BITS if BYTE else _FLOAT16_NORMAL_BITS
+    TOP_BITS: tl.constexpr = _BYTE_ROOT_MAX_BITS if BYTE else _FLOAT16_MAX_BITS
+    scaled = _rescale(root, scales, scale_mask, TOP_BITS, _ROOT_FLOOR_BITS)
+    rounded = _dither(tl.maximum(scaled, LEAST_BITS), random >> (32 - DROPPED), DROPPED)
+    if BYTE:
+        code = tl.where(floats(scaled) != 0, (rounded - _ONE_BITS) >> DROPPED, 0)
+        tl.store(codes, code.to(tl.uint8), mask)
+    else:
+        tl.store(codes, floats(tl.where(floats(scaled) != 0, rounded, scaled)).to(tl.float16), mask)
 
 
 @triton.jit

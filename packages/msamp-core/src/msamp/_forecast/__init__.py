@@ -1,0 +1,1 @@
+"""What `msamp plan` calculates: a training step on a cluster that is not at hand."""
