@@ -16,10 +16,10 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
-from convergence_tasks import TASKS, Task
+from convergence_tasks import TASKS, Task, held_out_loss
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import msamp
@@ -153,7 +153,7 @@ def train(task: Task, method: str, optimizer: str, seed: int, steps: int) -> dic
     curve = {} if steps else {0: held_out_loss(task, wrapped)}
     for index in range(steps):
         for group in (group for each in optimizers for group in each.param_groups):
-            group["lr"] = task.lr * min((index + 1) / task.warm_up, 1 - index / steps)
+            group["lr"] = task.learning_rate(index, steps)
         step(wrapped(task.batch(order)))
         if (index + 1) * task.points % steps < task.points:
             curve[index + 1] = held_out_loss(task, wrapped)
@@ -162,15 +162,6 @@ def train(task: Task, method: str, optimizer: str, seed: int, steps: int) -> dic
     if hasattr(wrapped, "destroy"):
         wrapped.destroy()
     return curve
-
-
-@torch.no_grad()
-def held_out_loss(task: Task, model: nn.Module) -> float:
-    loss = model(task.held_out[dist.get_rank() :: dist.get_world_size()])
-    if isinstance(model, FSDPModule):  # The root stays gathered after a forward.
-        model.reshard()
-    dist.all_reduce(loss)
-    return loss.item() / dist.get_world_size()
 
 
 def report(curves: Curves, steps: int) -> None:

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 
 from msamp._bench import gpt
 
@@ -16,7 +18,8 @@ DISTILGPT2 = "distilbert/distilgpt2"
 class Task:
     model: Callable[[], nn.Module]
     """Makes a model that maps windows of tokens to their loss."""
-    batch: Callable[[torch.Generator], Tensor]
+    batch: Callable[..., Tensor]
+    """Takes a generator, and optionally a number of windows."""
     held_out: Tensor
     lr: float
     warm_up: int
@@ -24,12 +27,24 @@ class Task:
     points: int
     """How often the held-out loss is measured."""
 
+    def learning_rate(self, index: int, steps: int) -> float:
+        return self.lr * min((index + 1) / self.warm_up, 1 - index / steps)
+
+
+@torch.no_grad()
+def held_out_loss(task: Task, model: nn.Module) -> float:
+    loss = model(task.held_out[dist.get_rank() :: dist.get_world_size()])
+    if isinstance(model, FSDPModule):  # The root stays gathered after a forward.
+        model.reshard()
+    dist.all_reduce(loss)
+    return loss.item() / dist.get_world_size()
+
 
 def small_gpt(device: torch.device) -> Task:
     corpus = gpt.Corpus(gpt.read_text(None, CONTEXT), CONTEXT, device)
     return Task(
         model=lambda: gpt.GPT(width=128, depth=2, context=CONTEXT).to(device),
-        batch=lambda order: corpus.batch(8, order),
+        batch=lambda order, size=8: corpus.batch(size, order),
         held_out=corpus.held_out[:512],
         lr=2e-3,
         warm_up=20,
@@ -60,7 +75,7 @@ def distilgpt2(device: torch.device) -> Task:
     windows, held_out = training.unfold(0, CONTEXT, 1), rest.unfold(0, CONTEXT, CONTEXT)
     return Task(
         model=lambda: Pretrained().to(device),
-        batch=lambda order: windows[torch.randint(len(windows), (2,), generator=order)],
+        batch=lambda order, size=2: windows[torch.randint(len(windows), (size,), generator=order)],
         held_out=held_out[:: len(held_out) // 32][:32],
         lr=1e-4,
         warm_up=4,

@@ -5,7 +5,7 @@ torchrun --nproc-per-node 2 examples/fsdp1_gpt.py
 
 import torch
 import torch.distributed as dist
-from fsdp_model import LanguageModel, start, train
+from small_model import LanguageModel, start, train
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 from msamp.fsdp import FP8FullyShardedDataParallel, FsdpReplacer

@@ -1,6 +1,7 @@
-"""Trains a small Megatron-Core GPT with its tensor- and data-parallel traffic as FP8.
+"""Trains a small Megatron-Core GPT with all its kinds of traffic as FP8.
 
     torchrun --nproc-per-node 4 examples/megatron_gpt.py --tp 2
+    torchrun --nproc-per-node 4 examples/megatron_gpt.py --tp 1 --pp 2 --ep 2
 
 Ranks beyond tp x pp are data parallel. It uses a GPU for each rank if CUDA is there, and the CPU
 otherwise. The data are made up: each sequence counts upwards from a random token.
@@ -31,7 +32,7 @@ import msamp_megatron
 VOCABULARY, SEQUENCE, BATCH, MICROBATCHES = 256, 32, 4, 2
 
 
-def build(device, tp, pp):
+def build(device, tp, pp, ep):
     on_cpu = device.type == "cpu"
     config = TransformerConfig(
         num_layers=2 * pp,
@@ -41,6 +42,10 @@ def build(device, tp, pp):
         attention_dropout=0.0,
         tensor_model_parallel_size=tp,
         pipeline_model_parallel_size=pp,
+        expert_model_parallel_size=ep,
+        num_moe_experts=2 * ep if ep > 1 else None,
+        moe_token_dispatcher_type="alltoall",
+        add_bias_linear=ep == 1,
         # On a GPU, the local layer spec has sequence-parallel norms only with Apex.
         sequence_parallel=tp > 1 and (on_cpu or find_spec("apex") is not None),
         use_cpu_initialization=on_cpu,
@@ -51,7 +56,7 @@ def build(device, tp, pp):
     )
     gpt = GPTModel(
         config,
-        get_gpt_layer_local_spec(),
+        get_gpt_layer_local_spec(num_experts=config.num_moe_experts),
         VOCABULARY,
         SEQUENCE,
         pre_process=parallel_state.is_pipeline_first_stage(),
@@ -84,13 +89,14 @@ def mean_loss(losses):
 
 
 def train(args, device):
-    parallel_state.initialize_model_parallel(args.tp, args.pp)
+    parallel_state.initialize_model_parallel(args.tp, args.pp, expert_model_parallel_size=args.ep)
     torch.manual_seed(0)
     if device.type == "cuda":
         tensor_parallel.model_parallel_cuda_manual_seed(0)
-    model, optimizer = build(device, args.tp, args.pp)
+    model, optimizer = build(device, args.tp, args.pp, args.ep)
     if not args.exact:
-        msamp_megatron.enable_fp8(model)  # The only line that FP8 needs.
+        # The only line that FP8 needs.
+        msamp_megatron.enable_fp8(model, expert_parallel=True, pipeline_parallel=True)
 
     data, reports = batches(device), dist.get_rank() == dist.get_world_size() - 1
     for step in range(1, args.steps + 1):
@@ -118,6 +124,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--tp", type=int, default=2, help="tensor-parallel size")
     parser.add_argument("--pp", type=int, default=1, help="pipeline-parallel size")
+    parser.add_argument("--ep", type=int, default=1, help="expert-parallel size")
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--exact", action="store_true", help="leave FP8 off, to compare")
     args = parser.parse_args()

@@ -51,3 +51,12 @@ def _run(*command):
 def _has_links():
     probe = [SLOW_LINK, "none", "1", "true"]
     return bool(shutil.which("ip")) and not subprocess.run(probe, capture_output=True).returncode
+
+
+def assert_learns_with_fewer_bytes(printed, kinds):
+    """For the examples that end with `small_model.report`."""
+    first, _, last = map(float, re.findall(r"step \d+: loss ([\d.]+)", printed))
+    assert last < first / 10
+    found = re.findall(r"(\w+): ([\d.]+) MB instead of ([\d.]+) MB", printed)
+    assert {kind for kind, _, _ in found} == set(kinds)
+    assert sum(float(each[1]) for each in found) < 0.3 * sum(float(each[2]) for each in found)

@@ -39,7 +39,9 @@ def listing(package):
     walked = (module.name for module in pkgutil.walk_packages(root.__path__, f"{package}."))
     names = [name for name in (package, *walked) if "._" not in name and name != "msamp.deepspeed"]
     seen, lines = {}, set()
-    for module in map(importlib.import_module, sorted(names)):
+    # These come first, since `msamp` repeats some of their names.
+    homes = {"msamp.nn": 0, "msamp.optim": 0}
+    for module in map(importlib.import_module, sorted(names, key=lambda n: (homes.get(n, 1), n))):
         for name in getattr(module, "__all__", ()):
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             if seen.setdefault(id(value), path) != path:

@@ -5,7 +5,7 @@ import re
 import pytest
 import tiny_gpt2
 from checks import largest
-from commands import ROOT, python
+from commands import ROOT, assert_learns_with_fewer_bytes, python
 
 
 def numbers(pattern, printed):
@@ -19,14 +19,20 @@ def test_no_example_lacks_a_test():
     assert [path.name for path in scripts if f'"examples/{path.name}"' not in tests] == []
 
 
-@pytest.mark.parametrize("script", ["examples/fsdp1_gpt.py", "examples/fsdp2_gpt.py"])
-def test_the_fsdp_model_learns_with_fewer_bytes(script):
-    printed = python(script, ranks=2)
-    first, _, last = numbers(r"loss ([\d.]+)", printed)
-    assert last < first / 10
-    sent, exact = numbers(r": ([\d.]+) MB", printed), numbers(r"of ([\d.]+) MB", printed)
-    assert len(sent) == 2  # Weights and gradients.
-    assert sum(sent) < 0.3 * sum(exact)
+@pytest.mark.parametrize(
+    ("script", "kinds"),
+    [
+        ("examples/fsdp1_gpt.py", ["fsdp_weights", "fsdp_gradients"]),
+        ("examples/fsdp2_gpt.py", ["fsdp_weights", "fsdp_gradients"]),
+        ("examples/with_trainer.py", ["ddp"]),
+        ("examples/with_accelerate.py", ["ddp"]),
+        ("examples/with_lightning.py", ["ddp"]),
+        ("examples/tensor_parallel.py", ["tensor_parallel"]),
+        ("examples/pipeline.py", ["pipeline"]),
+    ],
+)
+def test_the_small_model_learns_with_fewer_bytes(script, kinds):
+    assert_learns_with_fewer_bytes(python(script, ranks=2), kinds)
 
 
 def test_fine_tuning_at_o2_tracks_the_exact_run(tmp_path):
@@ -45,3 +51,9 @@ def test_the_parallel_mlp_reports_its_errors_and_bytes():
     assert len(shares) == 2
     assert largest(shares) < 0.53
     assert largest(numbers(r"([\d.]+)% in FP8", printed)) < 5
+
+
+def test_the_fine_tuning_benchmark_runs_every_method():
+    printed = python("benchmarks/finetune.py", "--model=gpt", "--steps=5", ranks=2)
+    stock, *others = numbers(r"loss ([\d.]+)", printed)
+    assert others == pytest.approx([stock] * 4, rel=0.02)

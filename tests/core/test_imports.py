@@ -25,7 +25,7 @@ for module in pkgutil.walk_packages(msamp.__path__, "msamp."):
         importlib.import_module(module.name)
 after = snapshot()
 print([key[1] for key, (_, value) in before.items() if after[key][1] is not value])
-print([name for name in ("deepspeed", "megatron", "lightning", "transformers") if name in sys.modules])
+print(sorted({"deepspeed", "megatron", "lightning", "transformers"} & sys.modules.keys()))
 """
 
 

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 from checks import largest
-from commands import ROOT
+from commands import ROOT, python
 from public_api import assert_pinned
 from readme import snippet
 from torch.distributed.fsdp import fully_shard
@@ -14,24 +14,25 @@ from torch.nn.parallel import DistributedDataParallel
 import msamp
 
 
-def _step_with(title):
-    names = {
-        "model": torch.nn.Sequential(torch.nn.Linear(128, 128), torch.nn.Tanh()),
-        "DistributedDataParallel": DistributedDataParallel,
-        "fully_shard": fully_shard,
-    }
-    exec(snippet(title), names)
-    names["model"](torch.ones(2, 128)).sum().backward()
-    if "optimizer" in names:
-        names["optimizer"].step()
+def _step_with(wrap):
+    model = wrap(torch.nn.Sequential(torch.nn.Linear(128, 128), torch.nn.Tanh()))
+    exec(snippet("One line"), {"model": model})
+    model(torch.ones(2, 128)).sum().backward()
     return [traffic["bytes_sent"] / traffic["bytes_if_exact"] for traffic in msamp.stats().values()]
 
 
-@pytest.mark.parametrize("title", ["DDP", "FSDP"])
-def test_the_snippet_sends_fp8(ranks, title):
-    shares = ranks(2).run(_step_with, title)[0]
+@pytest.mark.parametrize("wrap", [DistributedDataParallel, fully_shard])
+def test_the_snippet_sends_fp8(ranks, wrap):
+    shares = ranks(2).run(_step_with, wrap)[0]
     assert shares
     assert largest(shares) < 0.3
+
+
+def test_the_first_run_prints_what_the_manual_shows(tmp_path):
+    page = (ROOT / "docs/start.md").read_text()
+    script, shown = re.search(r"(?s)```python\n(.*?)```.*?first\.py\n(.*?)```", page).groups()
+    (tmp_path / "first.py").write_text(script)
+    assert python(tmp_path / "first.py", ranks=2).endswith(shown)
 
 
 def test_public_names_and_signatures_are_pinned():

@@ -2,9 +2,10 @@
 
 import re
 
+import pytest
 import tiny_gpt2
 from checks import error
-from commands import python
+from commands import assert_learns_with_fewer_bytes, python
 from safetensors.torch import load_file
 
 
@@ -26,3 +27,10 @@ def test_the_convergence_benchmark_tells_o3_from_the_damaged_control():
     _, o3, damaged = map(float, re.findall(r"\| ([+-][\d.]+)% \|", printed))
     assert abs(o3) < 0.25
     assert damaged > 2.5
+
+
+@pytest.mark.parametrize("kind", ["experts", "pipeline"])
+def test_the_parallel_example_learns_with_fewer_bytes(kind):
+    printed = python("examples/deepspeed_parallel.py", kind, ranks=2)
+    kinds = [f"deepspeed_{kind}", "deepspeed_gradients"]
+    assert_learns_with_fewer_bytes(printed, kinds)

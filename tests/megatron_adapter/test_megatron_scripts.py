@@ -6,12 +6,17 @@ import pytest
 from commands import behind_a_link, python
 
 
-def test_the_example_learns_with_half_the_bytes():
-    output = python("examples/megatron_gpt.py", "--steps=10", ranks=2)
+@pytest.mark.parametrize(
+    ("size", "options", "kinds"),
+    [(2, "--tp=2", ["tensor_parallel"]), (4, "--tp=1 --pp=2 --ep=2", ["pipeline", "experts"])],
+)
+def test_the_example_learns_with_half_the_bytes(size, options, kinds):
+    output = python("examples/megatron_gpt.py", "--steps=10", *options.split(), ranks=size)
     first, last = map(float, re.findall(r"loss ([\d.]+)", output))
     assert last < first - 1
-    (share,) = re.findall(r"megatron_tensor_parallel: ([\d.]+)", output)
-    assert float(share) <= 0.55
+    for kind in kinds:
+        (share,) = re.findall(rf"megatron_{kind}: ([\d.]+)", output)
+        assert float(share) <= 0.55
 
 
 def test_the_link_carries_half_the_bytes_and_what_stats_says():
