@@ -18,7 +18,8 @@ class Module(lightning.LightningModule):
         self.model, self.losses = LanguageModel(), []
 
     def train_dataloader(self):
-        return list(batches(torch.device("cpu"), self.global_rank))
+        rows = list(batches(torch.device("cpu"), self.global_rank))
+        return torch.utils.data.DataLoader(rows, batch_size=None)
 
     def training_step(self, batch):
         loss = loss_of(self.model(batch[0]), batch[1])
@@ -33,6 +34,7 @@ trainer = lightning.Trainer(
     strategy="ddp",
     devices=int(os.environ["LOCAL_WORLD_SIZE"]),
     callbacks=[FP8Callback()],
+    use_distributed_sampler=False,
     max_epochs=1,
     barebones=True,
 )

@@ -2,25 +2,73 @@
 
 import functools
 import json
+import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
+import tempfile
+from multiprocessing import connection
 from pathlib import Path
 from subprocess import PIPE
 
 import pytest
+import torch
+from ranks import forking
+from torch.distributed import TCPStore
 
 ROOT = Path(__file__).parents[1]
 SLOW_LINK = ROOT / "benchmarks/slow-link"
 TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
 
 
-def python(*words, ranks=None, with_logs=False):
+def python(*words, ranks=None):
     """Return what Python prints, or what `ranks` of them do under torchrun."""
     launcher = (*TORCHRUN, f"--nproc-per-node={ranks}") if ranks else ()
-    printed, logged = _run(sys.executable, *launcher, *words)
-    return printed + logged if with_logs else printed
+    return _run(sys.executable, *launcher, *words)[0]
+
+
+def script(path, *words, ranks=2, with_logs=False):
+    """Return what a script prints on ranks that have torchrun's variables.
+
+    They are forked, which saves the seconds that each would spend on imports.
+    """
+    store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    with tempfile.NamedTemporaryFile("r") as out, tempfile.NamedTemporaryFile("r") as log:
+        shared = ranks, store.port, out.name, log.name, [str(ROOT / path), *map(str, words)]
+        started = [
+            forking().Process(target=_as_rank, args=(rank, *shared)) for rank in range(ranks)
+        ]
+        try:
+            for process in started:
+                process.start()
+            waiting = {process.sentinel: process for process in started}
+            while waiting and (ended := connection.wait(waiting, 250)):
+                (process := waiting.pop(ended[0])).join()
+                assert process.exitcode == 0, log.read()
+            assert not waiting, "timed out"
+        finally:
+            for process in started:
+                process.kill()
+        return _finite(out.read()) + log.read() * with_logs
+
+
+def _as_rank(rank, ranks, port, out, log, argv):
+    numbers = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+    numbers |= {
+        "GROUP_RANK": 0,
+        "OMP_NUM_THREADS": 1,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": port,
+    }
+    numbers |= {"TORCHELASTIC_USE_AGENT_STORE": True, "TORCHELASTIC_RUN_ID": "test"}
+    os.environ.update({name: str(value) for name, value in numbers.items()})
+    torch.set_num_threads(1)
+    for descriptor, path in ((1, out), (2, log)):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), descriptor)
+    sys.argv, sys.path[:0] = argv, [str(Path(argv[0]).parent)]
+    runpy.run_path(argv[0], run_name="__main__")
 
 
 def behind_a_link(layout, *words):
@@ -43,8 +91,12 @@ def _run(*command):
         finally:
             process.terminate()  # A launcher that is killed would leave its ranks behind.
     assert process.returncode == 0, logged
+    return _finite(printed), logged
+
+
+def _finite(printed):
     assert not re.search(r"\b(nan|inf|infinity)\b", printed, re.IGNORECASE), printed
-    return printed, logged
+    return printed
 
 
 @functools.cache

@@ -24,6 +24,16 @@ import torch.distributed as dist
 
 TIMEOUT = 180
 
+PRELOADED = ["torch", "torch._dynamo", "torch.distributed.fsdp", "pytest"]
+"""What is imported once for all ranks. Each folder's conftest.py adds its frameworks."""
+
+
+def forking():
+    """Return a context whose processes start at once. Its server has run no OpenMP."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(PRELOADED)
+    return context
+
 
 class RankError(AssertionError):
     pass
@@ -100,9 +110,7 @@ class Pool:
         """
         nodes = tuple(nodes or (0,) * size)
         if fresh or nodes != self._nodes:
-            # The server imports torch once for all. It runs no OpenMP, which a fork would break.
-            context = multiprocessing.get_context("forkserver")
-            context.set_forkserver_preload(["torch", "torch._dynamo", "pytest"])
+            context = forking()
             while len(self._workers) < len(nodes):
                 ours, theirs = context.Pipe()
                 process = context.Process(target=_serve, args=(theirs,), daemon=True)

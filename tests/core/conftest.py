@@ -2,6 +2,7 @@ import os
 
 import pytest
 import torch
+from ranks import PRELOADED
 
 try:
     from msamp._kernels import native
@@ -11,6 +12,13 @@ except ImportError:
     # `make gpu-check` runs from a checkout that need not be built. Other tests fail without it.
     INSTRUCTION_SETS = []
 
+PRELOADED += [
+    "transformers.trainer",
+    "transformers.models.llama.modeling_llama",
+    "transformers.models.gpt2.modeling_gpt2",
+    "peft",
+    "lightning",
+]
 BACKENDS = [*INSTRUCTION_SETS, "torch", "triton"]
 
 # Triton reads this when it is imported. With a GPU, the tests marked `gpu` run it for real.

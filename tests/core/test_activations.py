@@ -16,10 +16,12 @@ from activation_checks import (
 from checks import assert_same_bits, error, normal
 from torch import nn
 from torch.distributed import pipelining
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor, parallel
 from torch.utils.checkpoint import checkpoint
 from workload_parts import VOCABULARY, flat, layers
 
 import msamp
+from msamp.distributed._neighbours import activations_among
 
 CPU = torch.device("cpu")
 
@@ -80,8 +82,6 @@ def test_weights_stay_exact_tokens_apart_and_recomputation_the_same(ranks):
 
 
 def _uneven_sequence():
-    from torch.distributed.tensor import Replicate, Shard, distribute_tensor, parallel
-
     styles, mesh = msamp.distributed.tensor_parallel, dist.init_device_mesh("cpu", (3,))
     found = []
     for sharded in (False, True):
@@ -109,8 +109,8 @@ def test_a_sequence_need_not_divide_among_the_ranks(ranks):
 
 class _First(nn.Linear):
     def forward(self, x):
-        mask = torch.full((64, 64), -torch.inf).triu(1)
-        return mask, torch.arange(4096).view(64, 64), normal(64, 64), super().forward(x)
+        mask, hidden = torch.full((64, 64), -torch.inf).triu(1), super().forward(x)
+        return mask, torch.arange(4096).view(64, 64), normal(64, 64), hidden
 
 
 class _Last(nn.Linear):
@@ -125,14 +125,20 @@ def _stage(group=None):
     return pipelining.PipelineStage(module, dist.get_rank(), 2, CPU, group=group)
 
 
-def _step(stage):
+def _step(stage, trains=True):
     schedule = pipelining.ScheduleGPipe(stage, 2, loss_fn=nn.functional.mse_loss)
-    schedule.step(target=normal(128, 64)) if stage.is_last else schedule.step(normal(128, 64))
+    step = schedule.step if trains else torch.no_grad()(schedule.eval)
+    step(target=normal(128, 64)) if stage.is_last else step(normal(128, 64))
 
 
 def _only_activations():
     _step(stock := _stage())
     handle = msamp.enable(stage := _stage())
+    msamp.enable(second := _stage(), INT8)
+    _step(second)
+    _step(stage, trains=False)
+    if stage.is_last:  # Without gradients, the constant and the activation look alike.
+        assert torch.equal(stage.submod.seen[2], stock.submod.seen[2])
     for state in ("on", "exact", "off"):
         if state == "off":
             handle.disable()
@@ -146,6 +152,53 @@ def _only_activations():
 
 def test_masks_integers_and_constants_stay_exact(ranks):
     ranks(2).run(_only_activations)
+
+
+def test_activations_are_told_from_what_travels_beside_them():
+    hidden = nn.Linear(256, 256)(normal(2, 64, 256))
+    outlying = hidden.clone()
+    outlying[0, 0, 0] = -2000  # As in the first token of a trained language model.
+    causal, slopes = torch.full((64, 256), -1e4).triu(1), -torch.arange(256.0).expand(2, 64, -1)
+    learned = hidden.sum() * 0
+    beside = {
+        "a mask with a learned bias": causal + slopes + learned,
+        "a bias for each head": normal(2, 8, 64, 64) + learned,
+        "a constant that only claims a gradient": slopes.clone(),
+        "losses for each token": hidden.square().mean(-1),
+        "a mask for padding": torch.ones(2, 64, 256).requires_grad_(),
+    }
+    for name, other in beside.items():
+        assert activations_among([other.requires_grad_(), outlying]) == [False, True], name
+    assert activations_among([hidden, hidden * 2]) == [True, True]
+    assert activations_among([hidden.detach()]) == [True]
+    assert activations_among([causal]) == [False]
+
+
+def _graphs_for_growing_lengths():
+    mesh, graphs = dist.init_device_mesh("cpu", (2,)), []
+    styles, layout = msamp.distributed.tensor_parallel, Shard(1)
+    plan = {
+        "0": styles.ColwiseParallel(input_layouts=layout),
+        "1": styles.RowwiseParallel(output_layouts=layout),
+    }
+    model = parallel.parallelize_module(
+        nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64)), mesh, plan
+    )
+
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    compiled = torch.compile(model, backend=counting, fullgraph=True)
+    for length in (4, 6, 8):
+        x = normal(2, length, 64).requires_grad_()
+        assert_same_bits(compiled(x), model(x))
+    torch._dynamo.reset()
+    return len(graphs)
+
+
+def test_a_compiled_graph_serves_every_sequence_length(ranks):
+    assert ranks(2).run(_graphs_for_growing_lengths) == [2, 2]
 
 
 def _unlike_stages():

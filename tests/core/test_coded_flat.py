@@ -109,3 +109,15 @@ def _evaluated_first():
 
 def test_an_exact_evaluation_may_come_first(ranks):
     ranks(2).run(_evaluated_first)
+
+
+def _compiled():
+    plain, compiled = (runs.shard(runs.gpt(), 1, use_orig_params=True) for _ in range(2))
+    forward = torch.compile(compiled, backend="eager")
+    found = runs.update(compiled, lambda _: forward(runs.batch(0)).backward())[0]
+    torch._dynamo.reset()
+    torch.testing.assert_close(found, runs.update(plain, lambda m: m(runs.batch(0)).backward())[0])
+
+
+def test_the_whole_model_compiles(ranks):
+    ranks(2).run(_compiled)

@@ -5,7 +5,7 @@ import re
 import pytest
 import tiny_gpt2
 from checks import largest
-from commands import ROOT, assert_learns_with_fewer_bytes, python
+from commands import ROOT, assert_learns_with_fewer_bytes, script
 
 
 def numbers(pattern, printed):
@@ -20,7 +20,7 @@ def test_no_example_lacks_a_test():
 
 
 @pytest.mark.parametrize(
-    ("script", "kinds"),
+    ("path", "kinds"),
     [
         ("examples/fsdp1_gpt.py", ["fsdp_weights", "fsdp_gradients"]),
         ("examples/fsdp2_gpt.py", ["fsdp_weights", "fsdp_gradients"]),
@@ -31,13 +31,13 @@ def test_no_example_lacks_a_test():
         ("examples/pipeline.py", ["pipeline"]),
     ],
 )
-def test_the_small_model_learns_with_fewer_bytes(script, kinds):
-    assert_learns_with_fewer_bytes(python(script, ranks=2), kinds)
+def test_the_small_model_learns_with_fewer_bytes(path, kinds):
+    assert_learns_with_fewer_bytes(script(path), kinds)
 
 
 def test_fine_tuning_at_o2_tracks_the_exact_run(tmp_path):
     options = "--model", tiny_gpt2.save_in(tmp_path), "--steps=10", "--lr=3e-3"
-    printed = python("examples/finetune_distilgpt2.py", *options, ranks=2)
+    printed = script("examples/finetune_distilgpt2.py", *options)
     losses = numbers(r"(?m)^ +\d+ +[\d.]+ +([\d.]+)$", printed)
     assert losses[9] < losses[0] - 1
     assert numbers(r"difference in loss: ([\d.]+)%", printed)[0] < 0.25
@@ -46,7 +46,7 @@ def test_fine_tuning_at_o2_tracks_the_exact_run(tmp_path):
 
 
 def test_the_parallel_mlp_reports_its_errors_and_bytes():
-    printed = python("examples/parallel_mlp.py", ranks=2)
+    printed = script("examples/parallel_mlp.py")
     shares = numbers(r"at ([\d.]+) of bf16", printed)
     assert len(shares) == 2
     assert largest(shares) < 0.53
@@ -54,6 +54,6 @@ def test_the_parallel_mlp_reports_its_errors_and_bytes():
 
 
 def test_the_fine_tuning_benchmark_runs_every_method():
-    printed = python("benchmarks/finetune.py", "--model=gpt", "--steps=5", ranks=2)
+    printed = script("benchmarks/finetune.py", "--model=gpt", "--steps=5")
     stock, *others = numbers(r"loss ([\d.]+)", printed)
     assert others == pytest.approx([stock] * 4, rel=0.02)

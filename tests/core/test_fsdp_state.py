@@ -11,6 +11,7 @@ from checks import ONE_ROUNDING, error, largest, normal
 from torch import nn
 from torch.distributed.checkpoint import state_dict as states
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, ShardingStrategy
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
 import msamp
 from msamp.fsdp import FP8FlatParamHandle, FP8FullyShardedDataParallel, FsdpReplacer, enable_fp8
@@ -239,3 +240,20 @@ def _from_stock_adam(folder):
 
 def test_a_stock_adams_checkpoint_loads_whole_and_only_when_it_is_set(ranks, tmp_path):
     ranks(2).run(_from_stock_adam, tmp_path)
+
+
+def _overflow_on_one_rank():
+    model = FullyShardedDataParallel(nn.Linear(16, 16).half(), device_id=torch.device("cpu"))
+    optimizer, scaler = FSDPAdamW(model.parameters()), ShardedGradScaler("cpu", init_scale=4.0)
+    (shard,) = model.parameters()
+    before = shard.detach().clone()
+    scaler.scale(model(torch.ones(2, 16).half()).float().sum()).backward()
+    if dist.get_rank() == 0:
+        shard.grad[0] = torch.inf
+    scaler.step(optimizer)
+    scaler.update()
+    return torch.equal(shard, before), scaler.get_scale()
+
+
+def test_every_rank_skips_a_float16_step_that_overflows_on_one(ranks):
+    assert ranks(2).run(_overflow_on_one_rank) == [(True, 2.0)] * 2

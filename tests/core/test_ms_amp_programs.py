@@ -172,3 +172,8 @@ def test_lib_path_is_the_native_library(monkeypatch):
     monkeypatch.setattr(DistOp, "lib_path", "libmsamp_dist.so")
     with pytest.raises(RuntimeError, match=r"libmsamp_dist\.so"):
         DistOp.load_dist_lib()
+
+
+def test_a_copy_of_an_optimizer_clears_gradients_the_same_way():
+    optimizer = msamp.LBAdam(nn.Linear(2, 2).parameters(), set_grad_none=False)
+    assert copy.deepcopy(optimizer).set_grad_none is False

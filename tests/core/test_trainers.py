@@ -56,7 +56,7 @@ def _first_dpo_loss(folder, how):
     texts = [" ".join(map(str, row["input_ids"].tolist())) + " " for row in runs.rows(5)]
     pairs = [{"prompt": texts[0], "chosen": texts[1], "rejected": text} for text in texts[2:]] * 2
     policy, reference = runs.llama(), runs.llama()
-    for model in {"policy": [policy], "both": [policy, reference]}.get(how, []):
+    for model in {"policy": [policy], "callback": []}.get(how, [policy, reference]):
         msamp.enable(model)
     with runs.fresh_accelerate(), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -73,7 +73,7 @@ def _first_dpo_loss(folder, how):
             settings,
             train_dataset=Dataset.from_list(pairs),
             processing_class=tokenizer,
-            callbacks=[FP8Callback()] * (how == "callback"),
+            callbacks=[FP8Callback()] * ("callback" in how),
         )
         trainer.train()
     said = [str(w.message) for w in caught if "msamp" in str(w.message)]
@@ -81,11 +81,11 @@ def _first_dpo_loss(folder, how):
     return torch.tensor(trainer.state.log_history[0]["loss"]), said
 
 
-@pytest.mark.parametrize("how", ["callback", "both", "policy"])
+@pytest.mark.parametrize("how", ["callback", "both", "both and callback", "policy"])
 def test_dpo_starts_at_ln_2_if_policy_and_reference_are_rounded_alike(ranks, tmp_path, how):
     loss, said = ranks(2).run(_first_dpo_loss, str(tmp_path), how)[0]
     gap = abs(loss - math.log(2))
     assert gap > 1e-4 if how == "policy" else gap < 1e-6
     assert ["leaves the gathered weights exact" in each for each in said] == [True] * (
-        how == "callback"
+        "callback" in how
     )

@@ -113,7 +113,9 @@ def with_trainer(folder, sharded, lora, compress, resume):
         with msamp.audit() as report:
             loss = trainer.evaluate()["eval_loss"]
         assert report.as_dict()["compressed_bytes"] == 0
-        return loss, weights_of(trainer.model), logged
+        weights = weights_of(trainer.model)
+        trainer.model.to(torch.bfloat16)  # As before an export.
+        return loss, weights, logged
 
 
 def with_accelerate(folder, sharded, lora, compress, resume):

@@ -45,7 +45,8 @@ def test_the_link_carries_half_the_bytes():
 
 class _First(nn.Linear):
     def forward(self, x):
-        mask = torch.full((64, 64), -1e9).triu(1).requires_grad_()  # DeepSpeed demands that.
+        mask = torch.full((64, 64), -1e4).triu(1) - torch.arange(64) / 4
+        mask.requires_grad_()  # DeepSpeed demands that.
         return mask, torch.arange(4096).view(64, 64), super().forward(x)
 
 
@@ -86,3 +87,20 @@ def _with_a_mask():
 def test_masks_stay_exact_and_stages_need_one_recipe(ranks):
     ranks(2).run(_with_a_mask)
     ranks(2, fresh=True)
+
+
+def _with_tensor_parallel_stages():
+    from deepspeed.runtime.pipe.topology import PipeModelDataParallelTopology
+
+    def model():
+        topology = PipeModelDataParallelTopology(num_pp=2, num_mp=2, num_dp=1)
+        layers = [nn.Linear(64, 64), nn.Linear(64, 64)]
+        return runs.deepspeed().PipelineModule(layers, topology=topology, loss_fn=nn.MSELoss())
+
+    with pytest.warns(UserWarning, match="pipe_partitioned"):
+        runs.build(runs.config(0, "O1", "fp32", section={"pipeline_parallel": True}), model)
+
+
+def test_flat_slices_between_stages_bring_a_warning(ranks):
+    ranks(4).run(_with_tensor_parallel_stages)
+    ranks(4, fresh=True)

@@ -5,14 +5,14 @@ import re
 import pytest
 import tiny_gpt2
 from checks import error
-from commands import assert_learns_with_fewer_bytes, python
+from commands import assert_learns_with_fewer_bytes, script
 from safetensors.torch import load_file
 
 
 def test_the_trainer_example_learns_with_only_the_flag(tmp_path):
     start, tuned = tiny_gpt2.save_in(tmp_path / "start"), tmp_path / "tuned"
     options = "--model", start, "--steps=4", "--output", tuned
-    printed = python("examples/deepspeed_trainer.py", *options, ranks=2, with_logs=True)
+    printed = script("examples/deepspeed_trainer.py", *options, with_logs=True)
     assert "msamp O3, ZeRO stage 2: gradients as FP8; low-bit Adam state; weights as" in printed
     first, *_, last = map(float, re.findall(r"'loss': '?([\d.]+)", printed))
     assert last < first
@@ -23,7 +23,7 @@ def test_the_trainer_example_learns_with_only_the_flag(tmp_path):
 
 def test_the_convergence_benchmark_tells_o3_from_the_damaged_control():
     options = "--steps=30", "--seeds=1", "--only", "O3, ZeRO 2", "damaged control"
-    printed = python("benchmarks/convergence.py", *options, ranks=2)
+    printed = script("benchmarks/convergence.py", *options)
     _, o3, damaged = map(float, re.findall(r"\| ([+-][\d.]+)% \|", printed))
     assert abs(o3) < 0.25
     assert damaged > 2.5
@@ -31,6 +31,6 @@ def test_the_convergence_benchmark_tells_o3_from_the_damaged_control():
 
 @pytest.mark.parametrize("kind", ["experts", "pipeline"])
 def test_the_parallel_example_learns_with_fewer_bytes(kind):
-    printed = python("examples/deepspeed_parallel.py", kind, ranks=2)
+    printed = script("examples/deepspeed_parallel.py", kind)
     kinds = [f"deepspeed_{kind}", "deepspeed_gradients"]
     assert_learns_with_fewer_bytes(printed, kinds)

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from commands import behind_a_link, python
+from commands import behind_a_link, script
 
 
 @pytest.mark.parametrize(
@@ -11,7 +11,7 @@ from commands import behind_a_link, python
     [(2, "--tp=2", ["tensor_parallel"]), (4, "--tp=1 --pp=2 --ep=2", ["pipeline", "experts"])],
 )
 def test_the_example_learns_with_half_the_bytes(size, options, kinds):
-    output = python("examples/megatron_gpt.py", "--steps=10", *options.split(), ranks=size)
+    output = script("examples/megatron_gpt.py", "--steps=10", *options.split(), ranks=size)
     first, last = map(float, re.findall(r"loss ([\d.]+)", output))
     assert last < first - 1
     for kind in kinds:

@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from msamp import _narrowed, _watch
+from msamp._engine.guards import runs_while_compiling
 from msamp._formats import Dtypes
 from msamp.ddp import _wrappers
 from msamp.distributed import policy
@@ -140,6 +141,21 @@ def _is_transformer_engine(name: str, module: nn.Module) -> bool:
 
 def _watch_for_ddp(module: nn.Module, args: object) -> None:
     """The forward pre-hook that models pickled by 0.1.1 name, so it keeps its name and module."""
-    if not torch.compiler.is_compiling() and switch_of(module) is None:
-        _compress_gradients(module, set())
-        _watch.examine(module)
+    _give_old_models_a_switch() if torch.compiler.is_compiling() else _give_a_switch(module)
+
+
+@runs_while_compiling
+def _give_old_models_a_switch() -> None:
+    if (ddp := _wrappers.running()) is not None:
+        for module in list(ddp.modules()):
+            _give_a_switch(module)
+
+
+def _give_a_switch(module: nn.Module) -> None:
+    hooks = module._forward_pre_hooks
+    for key in [key for key, hook in hooks.items() if hook is _watch_for_ddp]:
+        if not torch.compiler.is_compiling():  # The compiler is going through these hooks.
+            del hooks[key]
+        if switch_of(module) is None:
+            _compress_gradients(module, set())
+            _watch.examine(module)

@@ -57,18 +57,13 @@ class _Traffic:
         self._refuse_skips()
         if ours := self._with(self._next, operations):
             outputs, targets = self._stage.fwd_cache[chunk][0], self._stage.act_send_info
-            # The operations have detached tensors, and those of DTensors only this rank's part.
-            trains = [
-                output.requires_grad
+            sent = [  # The operations have them detached.
+                output
                 for place, output in enumerate(outputs)
                 for target in targets[place]
                 if target == self._next
             ]
-            tensors = [
-                each.tensor.detach().requires_grad_(flag)
-                for each, flag in zip(ours, trains, strict=True)
-            ]
-            self._encode(ours, self.neighbours.choose(self._next, tensors))
+            self._encode(ours, self.neighbours.choose(self._next, sent, self._stage.has_backward))
         return operations
 
     def _send_gradients(self, stock: Any, chunk: int) -> list[P2POp]:
@@ -90,7 +85,7 @@ class _Traffic:
         ours = self._with(other, operations)
         chosen = [True] * len(ours)
         if ours and other == self._previous:
-            chosen = self.neighbours.chosen(other, len(ours))
+            chosen = self.neighbours.chosen(other, len(ours), self._stage.has_backward)
         arriving = self._arriving[other, chunk] = []
         for operation, is_activation in zip(ours, chosen, strict=True):
             if is_activation and not self._codec.why_exact(buffer := operation.tensor):

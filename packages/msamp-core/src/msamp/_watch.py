@@ -2,6 +2,8 @@
 
 The model and each module that contains it get one forward pre-hook. It looks for DDP and FSDP
 until it has found them. torch reports each new container, and the older ones are looked up once.
+A compiled graph or a direct call of a method skips the hook, so the first backward pass and each
+optimizer step have another look.
 """
 
 import functools
@@ -17,12 +19,14 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from msamp._engine.guards import runs_while_compiling
 from msamp.ddp import _wrappers
-from msamp.distributed import policy
-from msamp.distributed._switch import Switch, set_switch, switch_of, switches_in
+from msamp.ddp._accumulation import is_in_backward
+from msamp.distributed import _exact, policy
+from msamp.distributed._switch import Switch, set_switch, switch_of, switches_in, unclaimed_copies
 
 _UNWRAPPED = (
     'it is training outside DistributedDataParallel and FSDP. DeepSpeed needs an "msamp" section '
@@ -56,7 +60,9 @@ def start(outer: nn.Module, switch: Switch) -> bool:
         if inner is model or not switch.yields:
             _retire(inner, old)
     set_switch(model, switch)
-    _notice_new_containers()
+    if not switch.yields:
+        _exact.forget_evaluation(outer)
+    _hook_torch()
     _settled.clear()
     _watch(model)
     for module in outer.modules():
@@ -80,6 +86,8 @@ def stop(outer: nn.Module) -> None:
         for kind in _kinds_of_wrapper():
             kind.switch_off(root, model)
     policy.announce(model, None)
+    _exact.forget_evaluation(outer)
+    _settled.clear()  # Another model may share a wrapper with this one.
     for module in {*around, *model.modules()}:
         if not switches_in(module):
             _unwatch(module)
@@ -89,17 +97,17 @@ def examine(root: nn.Module) -> None:
     """Apply each switch in `root` to the wrappers that have come since."""
     if root in _settled or not _has_several_ranks():
         return
-    _notice_new_containers()  # An unpickled model is the first sign of a switch.
+    _hook_torch()  # An unpickled model is the first sign of a switch.
     _watched.add(root)
     owner = _owners[root]() if root in _owners else None
     scope = root if owner is None else owner
     switches = switches_in(scope)
     for model, switch in switches.items():
         ddp = _wrappers.running()
-        if ddp is not None and ddp not in _watched and model in ddp.modules():
+        if ddp is not None and ddp not in _settled and model in ddp.modules():
             _watch(ddp)
             _apply(ddp, model, switch)
-        if not _apply(scope, model, switch) and torch.is_grad_enabled():
+        if not _apply(scope, model, switch) and torch.is_grad_enabled() and not is_in_backward():
             _check_at_backward(model, switch)
     if all(switch in _wrapped for switch in switches.values()):
         _settled.add(root)
@@ -115,6 +123,7 @@ def before_forward(module: nn.Module, args: object) -> None:
 
 @runs_while_compiling
 def examine_all() -> None:
+    _watch_copies()
     for module in list(_watched):
         examine(module)
 
@@ -182,8 +191,28 @@ def _is_watched(module: nn.Module) -> bool:
 
 
 @functools.cache
-def _notice_new_containers() -> None:
+def _hook_torch() -> None:
     register_module_module_registration_hook(_on_registration)
+    register_optimizer_step_pre_hook(_before_step)
+
+
+def _before_step(optimizer: object, args: object, kwargs: object) -> None:
+    if not torch.compiler.is_compiling() and _has_several_ranks():
+        _watch_copies()
+        for module in [module for module in _watched if module not in _settled]:
+            if any(parameter.grad is not None for parameter in module.parameters()):
+                examine(module)
+
+
+def _watch_copies() -> None:
+    if unclaimed_copies:
+        unclaimed_copies.clear()
+        _watched.update(filter(_is_watched, _all_modules()))
+
+
+def _all_modules() -> list[nn.Module]:
+    # `isinstance` would wake the lazy objects of libraries.
+    return [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]
 
 
 def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:
@@ -201,22 +230,17 @@ def _is_never_called(model: nn.Module) -> bool:
     return hasattr(type(model), "training_step") or type(model).forward is nn.Module.forward
 
 
-def _watch_containers(model: nn.Module) -> bool:
-    """Watch the modules that contain `model`. Return whether any of them is new."""
-    if not _has_several_ranks():
-        return False
-    # A module does not know its parents. `isinstance` would wake the lazy objects of libraries.
-    modules = [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]
-    known, children = len(_watched), {id(model)}
+def _watch_containers(model: nn.Module) -> None:
+    """A module does not know its parents, so they are looked for among all modules."""
+    modules, children = _all_modules() if _has_several_ranks() else [], {id(model)}
     while children:
         parents = [
             m for m in modules if children & {*map(id, vars(m).get("_modules", {}).values())}
         ]
-        children = {id(parent) for parent in parents if parent is not model}
+        children = {id(parent) for parent in parents}
         modules = [module for module in modules if id(module) not in children]
         for parent in parents:
             _watch(parent)
-    return len(_watched) > known
 
 
 def _check_at_backward(model: nn.Module, switch: Switch) -> None:
@@ -226,15 +250,24 @@ def _check_at_backward(model: nn.Module, switch: Switch) -> None:
         return
     known = weakref.ref(model)
 
-    def check(parameter: torch.Tensor) -> None:
-        model = known()
-        if model is not None and (switch := switch_of(model)) and _has_several_ranks():
-            _remove_backward_hooks(switch)
-            if not _watch_containers(model):  # Otherwise the next forward has another look.
+    def after_backward() -> None:
+        if (model := known()) is not None and (switch := switch_of(model)):
+            _watch_containers(model)
+            for module in [module for module in _watched if model in module.modules()]:
+                examine(module)
+            if switch not in _wrapped:
                 switch.warn(_UNWRAPPED)
 
+    def check(parameter: torch.Tensor) -> None:
+        if (model := known()) is not None and (switch := switch_of(model)) and _has_several_ranks():
+            _remove_backward_hooks(switch)
+            # A wrapper finishes in a callback of its own, which may be queued after the first.
+            queue = torch.autograd.Variable._execution_engine.queue_callback
+            queue(lambda: queue(after_backward))
+
     trained = (p for p in model.parameters() if p.requires_grad and p.is_leaf)
-    _backward_hooks[switch] = [p.register_post_accumulate_grad_hook(check) for p in trained]
+    hooked = [parameter for parameter in trained if not nn.parameter.is_lazy(parameter)]
+    _backward_hooks[switch] = [each.register_post_accumulate_grad_hook(check) for each in hooked]
 
 
 def _remove_backward_hooks(switch: Switch) -> None:

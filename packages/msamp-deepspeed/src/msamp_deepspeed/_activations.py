@@ -2,6 +2,7 @@
 
 import functools
 import types
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -30,6 +31,12 @@ def enable_pipeline(engine: Any, recipe: Recipe) -> bool:
     """Return whether the engine has several stages."""
     if not engine.pipeline_parallelism or engine.num_stages < 2:
         return False
+    if engine.is_pipe_partitioned or engine.is_grad_partitioned:
+        warnings.warn(
+            "msamp leaves the flat slices that tensor-parallel stages send exact. To compress "
+            'them, set "pipe_partitioned" and "grad_partitioned" to false under "pipeline"',
+            stacklevel=2,
+        )
     stage = _Stage(engine, recipe)
     _internals.wrap_instructions(
         engine,
@@ -60,14 +67,18 @@ class _Stage:
 
     def send_activations(self, stock: Callable[..., None], engine: Any, buffer_id: int) -> None:
         outputs = _floating(engine.pipe_buffers["outputs"][buffer_id], engine)
-        chosen = self._neighbours.choose(self._ranks[engine.next_stage], outputs)
+        chosen = self._neighbours.choose(
+            self._ranks[engine.next_stage], outputs, engine.module.training
+        )
         with _internals.sending_with(self._p2p(lambda: chosen)):
             stock(engine, buffer_id)
 
     def receive_activations(self, stock: Callable[..., None], engine: Any, buffer_id: int) -> None:
         def chosen() -> list[bool]:  # The engine has its buffers only after the first messages.
             count = len(_floating(engine.pipe_recv_buf, engine))
-            return self._neighbours.chosen(self._ranks[engine.prev_stage], count)
+            return self._neighbours.chosen(
+                self._ranks[engine.prev_stage], count, engine.module.training
+            )
 
         with _internals.sending_with(self._p2p(chosen)):
             stock(engine, buffer_id)

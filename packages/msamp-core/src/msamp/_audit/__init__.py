@@ -16,6 +16,7 @@ from torch.distributed import ProcessGroup
 from msamp._audit import costs, remedies
 from msamp._audit.report import Report
 from msamp._engine import torch_groups
+from msamp._engine.guards import outside_compiler
 from msamp._engine.pipeline import posting
 from msamp.distributed._rows import kind_of_payload
 
@@ -50,6 +51,7 @@ def _register() -> torch.library.Library:
     return library
 
 
+@outside_compiler
 def _pass_on(name: str, operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
     below = keys & torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
     result = operator.redispatch(below, *args, **kwargs)

@@ -29,10 +29,17 @@ _OF_OURS = {
     SWITCHED_OFF: "MSAMP_COMPRESS=1",
     NVLINKED: "MSAMP_COMPRESS=1",
 }
+_IN_BETWEEN = (
+    "msamp._audit",
+    "msamp._engine.guards",
+    "torch._ops",
+    "torch._dynamo",
+    "torch._compile",
+)
 # The innermost caller whose module starts with one of these decides: its name, and its switch.
 _CALLERS: dict[str, tuple[str, str | None]] = {
-    "msamp._engine": ("msamp's own set-up", None),
-    "msamp.distributed": ("msamp: stats() has the reason", None),
+    "msamp._engine": ("msamp's set-up", None),
+    "msamp.distributed": ("msamp, for a reason that stats() has", None),
     "torch.distributed.checkpoint": ("a checkpoint", None),
     "torch.distributed.fsdp": ("FSDP", _ENABLE),
     "torch.distributed.pipelining": ("a pipeline stage", "msamp.enable(stage)"),
@@ -61,6 +68,8 @@ def of_others(collective: str, tensors: Sequence[Tensor]) -> tuple[str, str | No
     if collective == "barrier":
         return "no values", None
     caller, switch = _caller(collective)
+    if switch is None:
+        return f"sent by {caller}", None
     # FSDP2 gathers mixed dtypes as bytes.
     if tensors[0].dtype not in FLOAT_DTYPES and (caller, tensors[0].dtype) != ("FSDP", torch.uint8):
         return f"dtype {str(tensors[0].dtype).removeprefix('torch.')}", None
@@ -70,8 +79,7 @@ def of_others(collective: str, tensors: Sequence[Tensor]) -> tuple[str, str | No
 
 
 def _caller(collective: str) -> tuple[str, str | None]:
-    modules = [name for name in _modules_on_the_stack() if not name.startswith("msamp._audit")]
-    modules = [name for name in modules if name != "torch._ops"]
+    modules = [name for name in _modules_on_the_stack() if not name.startswith(_IN_BETWEEN)]
     in_backward = torch._C._current_graph_task_id() != -1
     from_native_code = not modules or modules[0].startswith("torch.autograd")
     if in_backward and from_native_code and collective == "all_reduce":

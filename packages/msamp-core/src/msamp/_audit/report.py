@@ -55,8 +55,8 @@ class Report:
             f"{a:<{kind}}  {b:<{group}}  {c:>{calls}}  {d:>{nbytes}}  {e}"
             for a, b, c, d, e in table
         ]
-        share = found["compressed_bytes"] / max(found["bytes"], 1)
-        return "\n".join([*lines, f"{found['bytes']:,} bytes sent, {share:.0%} of them compressed"])
+        share = 100 * found["compressed_bytes"] // max(found["bytes"], 1)
+        return "\n".join([*lines, f"{found['bytes']:,} bytes sent, {share}% of them compressed"])
 
     def _add(
         self,

@@ -20,7 +20,7 @@ class RunningSums:
         Every parameter is watched, since any may be the first that a backward pass reaches.
         """
         key = id(parameter), parameter.dtype  # A cast gives a parameter a new node.
-        if key not in self._sums and is_in_backward():
+        if key not in self._sums and parameter.requires_grad and is_in_backward():
             self._sums[key] = RunningSum(parameter) if is_rounded else None
             # Unlike a hook on the tensor, this one is not run by `torch.autograd.grad`.
             torch.autograd.graph.get_gradient_edge(parameter).node.register_prehook(self._save)

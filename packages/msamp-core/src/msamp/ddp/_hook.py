@@ -137,6 +137,10 @@ class FP8HookState:
         copy.__setstate__(self.__getstate__())
         return copy
 
+    @property
+    def _is_off(self) -> bool:
+        return self._switch is not None and not self._switch.gradients
+
     def _why_exact(self, parameter: Tensor) -> str | None:
         index = self._indices.get(id(parameter))
         excluded = parameter in self._excluded or index in self._excluded_indices
@@ -223,7 +227,9 @@ def _average(state: FP8HookState, bucket: dist.GradBucket, buffer: Tensor) -> Fu
     )
     residuals, fed, earlier = {}, {}, []
     rounds = _lists.rounds(call, buffer)
-    call = call._replace(exact_because=policy.suspended(parameters))
+    call = call._replace(
+        exact_because="disabled" if state._is_off else policy.suspended(parameters)
+    )
     for place, span in enumerate(spans):
         rounded = rounds and not span.exact_because and span.numel >= state.recipe.min_numel
         running_sum = state._running_sums.watch(parameters[place], rounded)

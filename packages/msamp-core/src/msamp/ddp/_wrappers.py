@@ -50,12 +50,18 @@ def switch_on(root: nn.Module, model: nn.Module, switch: Switch) -> bool:
 def switch_off(root: nn.Module, model: nn.Module) -> None:
     for ddp in _wrappers(root, model):
         _remove_own_hook(ddp)
+        if (state := _state_of(ddp)) and state._switch is None:
+            warnings.warn(
+                "msamp: disable() leaves this DistributedDataParallel the fp8_compress_hook that "
+                "you registered, so its gradients are still rounded",
+                stacklevel=1,
+            )
 
 
 def announce_those_in(model: nn.Module) -> None:
     """Announce the decisions of each wrapper in `model` that has the hook."""
     for ddp in _wrappers(model, model):
-        if (state := _state_of(ddp)) and _hook_name(ddp):
+        if (state := _state_of(ddp)) and _hook_name(ddp) and not state._is_off:
             policy.announce(ddp, _decisions(ddp, state))
 
 
@@ -91,25 +97,29 @@ def _switch_on(ddp: Any, switch: Switch) -> None:
         policy.announce(ddp, None)
         problem = f"DistributedDataParallel already has the communication hook {hook}"
         return switch.warn(f"{problem}. Leave that out, or in its place add\n    {HOOK_LINE}")
-    elif not switch.gradients:
+    elif not any(each.gradients for each in (switch, *switches_in(ddp).values())):
         _remove_own_hook(ddp)
         return switch.warn("DistributedDataParallel sends only gradients, and gradients=False")
     else:
         if not hook or not state:
             ddp._comm_hooks.clear()
             ddp.register_comm_hook(state := FP8HookState(ddp.process_group), fp8_compress_hook)
-        if switch.replaces(state._switch):
+            state._switch = Switch(yields=True, serial=-1)
+        if switch.gradients and switch.replaces(state._switch):
             state._switch, state.recipe = switch, switch.recipe
-        state._ddp, state._excluded = weakref.ref(ddp), _excluded(ddp)
+        state._ddp, state._excluded = weakref.ref(ddp), _excluded(ddp) | _uncovered(ddp, switch)
     policy.announce(ddp, decisions := _decisions(ddp, state))
     return switch.check(ddp, (each for p, each in decisions.items() if p.requires_grad))
 
 
 def _remove_own_hook(ddp: Any) -> None:
     if (state := _state_of(ddp)) and state._switch is not None:
-        ddp._comm_hooks.clear()
-        _rebuild(ddp)
         policy.announce(ddp, None)
+        if _can_rebuild(ddp):
+            ddp._comm_hooks.clear()
+            _rebuild(ddp)
+        else:  # The hook has to stay, and makes stock all-reduces.
+            state._switch = Switch(gradients=False, yields=True, serial=-1)
 
 
 def _hook_name(ddp: Any) -> str | None:
@@ -126,6 +136,15 @@ def _excluded(root: nn.Module) -> set[torch.Tensor]:
     return {getattr(*each) for model, switch in switches for each in switch.excluded_in(model)}
 
 
+def _uncovered(ddp: Any, switch: Switch) -> set[torch.Tensor]:
+    """Return the parameters of no model that wants its gradients rounded."""
+    switches = switches_in(ddp)
+    if switch not in switches.values() or any(each.yields for each in switches.values()):
+        return set()  # The wrapper lies inside the model, or `initialize` has asked for all of it.
+    covered = {p for model, each in switches.items() if each.gradients for p in model.parameters()}
+    return set(ddp.parameters()) - covered
+
+
 def _decisions(model: nn.Module, state: FP8HookState) -> dict[torch.Tensor, policy.Decision]:
     return {
         parameter: policy.Decision(policy.REPLICATED, state._why_exact(parameter) or small)
@@ -136,8 +155,13 @@ def _decisions(model: nn.Module, state: FP8HookState) -> dict[torch.Tensor, poli
 def _follow_dtypes(ddp: Any) -> None:
     """Make DDP's buckets anew if the weights have been cast since."""
     nbytes = sum(parameter.nbytes for parameter in _reduced(ddp)[0])
-    if ddp._get_ddp_logging_data()["total_parameter_size_bytes"] != nbytes:
+    if ddp._get_ddp_logging_data()["total_parameter_size_bytes"] != nbytes and _can_rebuild(ddp):
         _rebuild(ddp)
+
+
+def _can_rebuild(ddp: Any) -> bool:
+    """A new reducer would never reduce a parameter that has been frozen for the time being."""
+    return bool(ddp._get_ddp_logging_data()["num_parameter_tensors"] == len(_reduced(ddp)[0]))
 
 
 def _reduced(ddp: Any) -> tuple[list[torch.Tensor], list[bool]]:

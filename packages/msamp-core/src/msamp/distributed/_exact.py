@@ -3,17 +3,21 @@
 import contextlib
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
 
 from torch import nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 REASON = "msamp.exact"
 
 
-class _Suspension(NamedTuple):
-    owners: WeakIdKeyDictionary
-    applies: Callable[[], bool]
+class _Suspension:
+    def __init__(self, model: nn.Module, applies: Callable[[], bool]) -> None:
+        self.applies = applies
+        self._modules = weakref.WeakSet(model.modules())
+        # Held strongly: torch cannot move a sharded parameter that has a weak reference.
+        self._parameters = set(model.parameters())
+
+    def covers(self, owner: object) -> bool:
+        return owner in (self._modules if isinstance(owner, nn.Module) else self._parameters)
 
 
 _blocks: list[_Suspension] = []
@@ -31,7 +35,7 @@ def exact(model: nn.Module) -> Iterator[None]:
         model = getattr(model, "submod", model)  # A pipeline stage.
     if not isinstance(model, nn.Module):
         raise TypeError(f"exact expects a torch.nn.Module, but got {type(model).__name__}")
-    block = _Suspension(_owners(model), lambda: True)
+    block = _Suspension(model, lambda: True)
     _blocks.append(block)
     try:
         yield
@@ -42,21 +46,20 @@ def exact(model: nn.Module) -> Iterator[None]:
 def exact_in_evaluation(model: nn.Module) -> None:
     """Round nothing of `model` while it is in `eval()` mode. It is for trainers without a hook."""
     known = weakref.ref(model)
-    _in_evaluation[model] = _Suspension(
-        _owners(model), lambda: not getattr(known(), "training", True)
-    )
+    _in_evaluation[model] = _Suspension(model, lambda: not getattr(known(), "training", True))
+
+
+def forget_evaluation(model: nn.Module) -> None:
+    for module in model.modules():
+        _in_evaluation.pop(module, None)
 
 
 def suspended(owners: Iterable[object]) -> str | None:
     """Return the reason if `msamp.exact` now covers one of these modules or parameters."""
-    active = [each.owners for each in (*_blocks, *_in_evaluation.values()) if each.applies()]
-    return REASON if active and any(o in each for o in owners for each in active) else None
+    active = [each for each in (*_blocks, *_in_evaluation.values()) if each.applies()]
+    return REASON if active and any(each.covers(o) for o in owners for each in active) else None
 
 
 def any_block() -> str | None:
     """Return the reason if any model is inside `msamp.exact`."""
     return REASON if _blocks else None
-
-
-def _owners(model: nn.Module) -> WeakIdKeyDictionary:
-    return WeakIdKeyDictionary(dict.fromkeys([*model.modules(), *model.parameters()]))

@@ -19,6 +19,8 @@ from msamp.distributed._rows import RowCodec
 
 _MASKED = -1000
 """An additive mask hides a position with a value below this."""
+_MOST_OUTLIERS = 1e-3
+"""An activation may have such values too, but in no more than this share of its places."""
 
 _unannounced: "weakref.WeakSet[Neighbours]" = weakref.WeakSet()
 
@@ -43,6 +45,8 @@ class Neighbours:
     ) -> None:
         self._mailbox = Mailbox(real_group(group), device)
         self._codec, self._own, self._unheard = codec, own, set(others)
+        # Several pipelines may share a group. They pair up in the order they were switched on.
+        self._pipelines = {o: self._mailbox.count(f"pipelines {own} {o}") for o in self._unheard}
         self._unlike: dict[int, str] = {}
         self._choices: dict[str, list[bool]] = {}
         _unannounced.add(self)
@@ -54,11 +58,11 @@ class Neighbours:
             while _unannounced:
                 stage = _unannounced.pop()
                 for each in stage._unheard:
-                    stage._mailbox.put(f"codec {stage._own} {each}", repr(stage._codec))
+                    stage._mailbox.put(stage._key(stage._own, each, "codec"), repr(stage._codec))
             self._unlike[other] = self._mailbox.take(
-                f"codec {other} {self._own}",
+                self._key(other, self._own, "codec"),
                 f"pipeline stage {self._own} compresses its traffic, but stage {other} has not "
-                "confirmed that it does. Switch it on for every stage",
+                "confirmed that it does. Switch it on for every stage, equally often",
             )
             self._unheard.remove(other)
             if self._unlike[other] == repr(self._codec):
@@ -69,26 +73,22 @@ class Neighbours:
                 f"and stage {other} has {self._unlike[other]}"
             )
 
-    def choose(self, other: int, outputs: Sequence[Tensor]) -> list[bool]:
-        """Return which of the outputs for stage `other` are activations, and tell it, once.
+    def choose(self, other: int, outputs: Sequence[Tensor], trains: bool) -> list[bool]:
+        """Return which of the outputs for stage `other` are activations, and tell it.
 
-        They are those that need a gradient, or failing that the first one that can be rounded. A
-        mask never is one. Only the sender can tell, and only by reading the values.
+        Only the sender can tell, and only by reading the values. So it chooses once for training
+        and once for evaluation, where gradients give it no hint.
         """
-        key = f"choice {self._own} {other} {len(outputs)}"
+        key = self._key(self._own, other, f"choice {len(outputs)} {trains}")
         if key not in self._choices:
             self.confirm(other)
-            real = [t.is_floating_point() and t.dim() > 1 and not _is_mask(t) for t in outputs]
-            chosen = [fits and t.requires_grad for fits, t in zip(real, outputs, strict=True)]
-            if any(real) and not any(chosen):
-                chosen[real.index(True)] = True
-            self._choices[key] = chosen
-            self._mailbox.put(key, json.dumps(chosen))
+            self._choices[key] = activations_among(outputs)
+            self._mailbox.put(key, json.dumps(self._choices[key]))
         return self._choices[key]
 
-    def chosen(self, other: int, count: int) -> list[bool]:
+    def chosen(self, other: int, count: int, trains: bool) -> list[bool]:
         """Return what `choose` returned on stage `other`, for that many tensors."""
-        key = f"choice {other} {self._own} {count}"
+        key = self._key(other, self._own, f"choice {count} {trains}")
         if key not in self._choices:
             self.confirm(other)
             late = f"pipeline stage {other} has not sent its first {count} outputs"
@@ -99,7 +99,11 @@ class Neighbours:
         """Withdraw what it has announced to stages that have not answered."""
         _unannounced.discard(self)
         for other in self._unheard:
-            self._mailbox.withdraw(f"codec {self._own} {other}")
+            self._mailbox.withdraw(self._key(self._own, other, "codec"))
+
+    def _key(self, sender: int, receiver: int, topic: str) -> str:
+        pipeline = self._pipelines[receiver if sender == self._own else sender]
+        return f"{topic} {sender} {receiver} {pipeline}"
 
 
 class Mailbox:
@@ -111,6 +115,10 @@ class Mailbox:
 
     def put(self, key: str, text: str) -> None:
         self._store.set(key, text)
+
+    def count(self, key: str) -> int:
+        """Return how often this has been called with `key`."""
+        return self._store.add(key, 1)
 
     def has(self, key: str) -> bool:
         return bool(self._store.check([key]))
@@ -128,5 +136,25 @@ class Mailbox:
         self._store.delete_key(key)
 
 
+def activations_among(outputs: Sequence[Tensor]) -> list[bool]:
+    """Tell a stage's activations from the masks, constants and losses beside them.
+
+    In doubt a tensor stays exact.
+    """
+    fitting = [t for t in outputs if t.is_floating_point() and t.dim() > 1 and not _is_mask(t)]
+    # DeepSpeed demands that even a constant needs a gradient, but that has no `grad_fn`.
+    computed = [t for t in fitting if t.grad_fn is not None]
+    candidates = computed or fitting
+    if candidates:  # Batch, sequence and width, rather than a bias for each head or a token's loss.
+        main = max(candidates, key=lambda t: (t.dim() == 3, t.numel()))
+        candidates = [t for t in candidates if (t.dim(), t.size(-1)) == (main.dim(), main.size(-1))]
+    is_sure = bool(computed) or len(candidates) == 1
+    return [is_sure and any(output is each for each in candidates) for output in outputs]
+
+
 def _is_mask(tensor: Tensor) -> bool:
-    return bool(((tensor == 0) | (tensor == 1) | (tensor < _MASKED)).all())
+    values = getattr(tensor, "_local_tensor", tensor).detach()  # A DTensor would communicate.
+    hidden = values < _MASKED
+    if hidden.sum() > _MOST_OUTLIERS * values.numel():
+        return True
+    return bool(((values == 0) | (values == 1) | hidden).all())

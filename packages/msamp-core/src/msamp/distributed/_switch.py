@@ -2,8 +2,10 @@
 
 import itertools
 import warnings
+import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,6 +16,7 @@ from msamp.distributed import policy
 from msamp.distributed.policy import Decision
 
 _MARK = "_msamp_switch"
+OUTSIDE = "outside the model"
 _serials = itertools.count()
 
 Decide = Callable[[policy.Users, torch.Size], Decision]
@@ -39,6 +42,10 @@ class Switch:
     warned_of: str | None = None
     serial: int = field(default_factory=lambda: next(_serials))
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        unclaimed_copies.add(self)
+
     def replaces(self, other: "Switch | None") -> bool:
         return other is None or (other.yields, self.serial) > (self.yields, other.serial)
 
@@ -58,7 +65,7 @@ class Switch:
         def decide(users: policy.Users, shape: torch.Size) -> Decision:
             weight, gradient = rule.decide(users, shape, self.recipe)
             if not any(module in inside for module, _ in users):
-                weight = "outside the model"
+                weight, gradient = OUTSIDE, gradient if self.yields else OUTSIDE
             return Decision(
                 weight if self.weights else "weights=False",
                 gradient if self.gradients else "gradients=False",
@@ -79,6 +86,10 @@ class Switch:
         if self.warns and reason != self.warned_of:
             self.warns, self.warned_of = False, reason
             warnings.warn(f"msamp compresses nothing of this model: {reason}", stacklevel=1)
+
+
+unclaimed_copies: weakref.WeakSet[Switch] = weakref.WeakSet()
+"""The switches of copied and unpickled models that nothing watches yet."""
 
 
 def switch_of(model: nn.Module) -> Switch | None:

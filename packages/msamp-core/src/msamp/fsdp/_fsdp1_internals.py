@@ -64,6 +64,7 @@ class FlatHandle(FlatParamHandle):
         self._uses_codes = coded is not None
         self._unshard_values() if coded is None else self._unshard_codes(coded)
 
+    @torch.compiler.disable
     def _unshard_codes(self, coded: CodedFlat) -> None:
         flat, exact_because = self.flat_param, self._why_exact()
         if not self.needs_unshard():
@@ -98,6 +99,7 @@ class FlatHandle(FlatParamHandle):
         super()._free_unsharded_flat_param()
         self._free_codes()
 
+    @torch.compiler.disable
     def _free_codes(self) -> None:
         if self._uses_codes and self._coded is not None:
             self._coded.free()

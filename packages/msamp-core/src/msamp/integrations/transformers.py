@@ -5,16 +5,21 @@ import warnings
 from types import FrameType
 from typing import Any
 
+from torch import nn
 from transformers import Trainer
 from transformers.trainer_callback import ExportableState, TrainerCallback
 
 from msamp._decisions import decisions
+from msamp._enable import Handle
 from msamp._stats import stats
 from msamp.distributed import _exact
+from msamp.distributed._switch import switches_in
 from msamp.distributed.policy import REPLICATED
 from msamp.integrations._common import Switching
 
 __all__ = ["FP8Callback"]
+
+_REFERENCES = "ref_model", "ref_policy"
 
 
 class FP8Callback(Switching, TrainerCallback, ExportableState):
@@ -30,7 +35,10 @@ class FP8Callback(Switching, TrainerCallback, ExportableState):
         # When it resumes, the Trainer has loaded this already.
         entry = state.stateful_callbacks.setdefault(type(self).__name__, self.state())
         saved = entry["attributes"]["saved"] if state.global_step else None
-        if any(hasattr(trainer, name) for name in ("ref_model", "ref_policy")):
+        if references := [getattr(trainer, n) for n in _REFERENCES if hasattr(trainer, n)]:
+            for reference in references:  # If you have enabled it, it would now be rounded alone.
+                if isinstance(reference, nn.Module) and switches_in(reference):
+                    Handle(reference).disable()
             self._switch_on(model, saved, weights=False)
             self._say_that_weights_stay_exact(model)
         else:

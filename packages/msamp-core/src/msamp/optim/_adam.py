@@ -77,8 +77,13 @@ class LBAdam(LBOptimizer):
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """`GradScaler` refuses to unscale float16 gradients, so the step does that for it."""
-        return any(parameter.dtype == torch.float16 for parameter, _ in self._parameters())
+        """`GradScaler` refuses to unscale float16 gradients, so the step does that for it.
+
+        FSDP1's own scaler does unscale them, and only then tells all ranks of an overflow.
+        """
+        trained = [parameter for parameter, _ in self._parameters() if parameter.requires_grad]
+        is_float16 = any(parameter.dtype == torch.float16 for parameter in trained)
+        return is_float16 and not any(map(_shards.is_of_fsdp1, trained))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):  # torch refuses anything else.

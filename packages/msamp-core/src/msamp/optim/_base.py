@@ -24,6 +24,9 @@ class LBOptimizer(Optimizer):
 
     set_grad_none = True
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"set_grad_none": self.set_grad_none}
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take a step, and return what `closure` returns."""
         return self.lb_step(closure)

@@ -10,8 +10,11 @@ from torch import Tensor
 
 def is_sharded(parameter: Tensor) -> bool:
     """Return whether a checkpoint of this parameter's state may be cut in other places later."""
-    marked_by_fsdp1 = any(hasattr(parameter, m) for m in ("_fsdp_flattened", "_is_flat_param"))
-    return marked_by_fsdp1 or _dtensor(parameter) is not None
+    return is_of_fsdp1(parameter) or _dtensor(parameter) is not None
+
+
+def is_of_fsdp1(parameter: Tensor) -> bool:
+    return any(hasattr(parameter, mark) for mark in ("_fsdp_flattened", "_is_flat_param"))
 
 
 def is_asked_by_a_resharder(directly: bool = False) -> bool:

@@ -1,0 +1,3 @@
+from ranks import PRELOADED
+
+PRELOADED += ["megatron.core.models.gpt", "megatron.core.optimizer"]
