@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from checks import assert_same_bits, error, largest, normal
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils.checkpoint import checkpoint
 
 import msamp
@@ -354,3 +355,11 @@ def test_clipping_takes_its_norms_in_float32(norm_type):
     torch.testing.assert_close(total, before)
     assert norm().item() == pytest.approx(0.5, rel=0.01)
     assert_same_bits(clip_grad_norm_([], 1.0), torch.tensor(0.0))
+
+
+def test_every_head_is_left_and_exclude_sees_through_wrappers():
+    block = checkpoint_wrapper(nn.ModuleDict({"up": nn.Linear(8, 8), "down": nn.Linear(8, 8)}))
+    heads = {"mlm_head": nn.Linear(8, 32), "nsp_head": nn.Linear(8, 2)}
+    model = nn.ModuleDict({"embed": nn.Embedding(32, 8), "block": block, **heads})
+    LinearReplacer.replace(model, exclude="block.up")
+    assert [m for m in model.modules() if isinstance(m, FP8Linear)] == [block.down]

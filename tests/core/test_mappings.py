@@ -133,3 +133,15 @@ def _proxy():
 
 def test_an_fp8_group_brings_its_own_recipe(ranks):
     assert ranks(2).run(_proxy)[0] == 4096 + 4 * 32
+
+
+def _proxy_in_both_forms():
+    group, x = FP8Group(None, Recipe("e2m1"), kind="tokens"), normal(64, 128)
+    started, work = mappings.gather_along_first_dim_async(x, process_group=group)
+    work.wait()
+    assert set(msamp.stats()) == {"tokens"}
+    assert_same_bits(started, mappings.gather_along_first_dim(x, process_group=group))
+
+
+def test_an_asynchronous_mapping_takes_the_groups_forward_format_too(ranks):
+    ranks(2).run(_proxy_in_both_forms)

@@ -141,3 +141,13 @@ def _unlike_ends():
 def test_msamp_check_names_unlike_ends(ranks):
     ranks(2).run(_unlike_ends)
     ranks(2, fresh=True)
+
+
+def _large_float16_sum():
+    x = (normal(64, 128).sign() * 65400 * (dist.get_rank() == 0)).half()
+    RowGroup(None, Recipe("int8"), kind="rows").allreduce(x).wait()
+    assert error(x.abs().float(), torch.full((64, 128), 65400.0)) < TWO_ROUNDINGS
+
+
+def test_a_sum_near_float16s_limit_stays_finite(ranks):
+    ranks(2).run(_large_float16_sum)

@@ -46,6 +46,7 @@ STOCHASTIC = {"section": {"rounding": "stochastic"}}
         (2, "O1", {}),
         (2, "O3", {"dtype": "fp16"}),
         (2, "O3", STOCHASTIC),
+        (2, "O2", {"section": {"exp_avg_sq_dtype": "float32"}}),
         (3, "O3", {}),
         (3, "O3", STOCHASTIC),
     ],

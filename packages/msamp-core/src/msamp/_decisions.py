@@ -10,8 +10,8 @@ from msamp.distributed import policy
 def decisions(model: nn.Module) -> dict[str, policy.Decision]:
     """Return, by each parameter's name, why its weight and gradient are not rounded on the wire.
 
-    None means FP8. A parameter that no integration handles is left out. Where `stats()` says that
-    a whole group is not compressed, nothing on it is.
+    None means rounded. A parameter that no integration handles is left out. Where `stats()` says
+    that a whole group is not compressed, nothing on it is.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"decisions expects a torch.nn.Module, but got {type(model).__name__}")

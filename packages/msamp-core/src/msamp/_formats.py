@@ -177,6 +177,10 @@ class Recipe:
         return dataclasses.replace(self, format=format, block_size=_OF_THE_FORMAT)
 
 
+def why_dtype_is_exact(dtype: torch.dtype) -> str | None:
+    return None if dtype in FLOAT_DTYPES else f"dtype {str(dtype).removeprefix('torch.')}"
+
+
 def check_recipe(recipe: object) -> None:
     """Raise unless `recipe` is a `Recipe`."""
     if not isinstance(recipe, Recipe):

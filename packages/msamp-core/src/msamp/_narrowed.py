@@ -45,7 +45,7 @@ def watch(model: nn.Module, layers: Iterable[nn.Module]) -> None:
 
 
 class _Mark:
-    """An attribute of each layer, which learns that way of being copied."""
+    """Marks a narrowed layer. It warns when the layer is deep-copied, as for an EMA."""
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> "_Mark":
         if _MARK not in memo:

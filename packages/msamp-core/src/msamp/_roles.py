@@ -38,7 +38,7 @@ def is_embedding(module: nn.Module) -> bool:
     return is_a(module, "Embedding")
 
 
-def declared_heads(model: nn.Module) -> set[nn.Module]:
+def _declared_heads(model: nn.Module) -> set[nn.Module]:
     """Return the output heads that the model declares or names, with all that is in them."""
     getters = (getattr(module, "get_output_embeddings", None) for module in model.modules())
     heads = [getter() for getter in getters if getter is not None]
@@ -57,7 +57,7 @@ def heads(model: nn.Module) -> set[nn.Module]:
     in_blocks = {inner for block in _blocks(model) for inner in block.modules()}
     vocabularies = {m.num_embeddings for m in modules if hasattr(m, "num_embeddings")}
     wide = {layer for layer in linears if _width(layer) in vocabularies}
-    found = declared_heads(model) | (wide - in_blocks)
+    found = _declared_heads(model) | (wide - in_blocks)
     for name, module in named_modules(model):
         if name.endswith(("_head", "heads", "classifier")) and module not in in_blocks:
             found.update(module.modules())

@@ -22,9 +22,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from msamp._engine.guards import runs_while_compiling
+from msamp._engine.guards import is_in_backward, runs_while_compiling
 from msamp.ddp import _wrappers
-from msamp.ddp._accumulation import is_in_backward
 from msamp.distributed import _exact, policy
 from msamp.distributed._switch import Switch, set_switch, switch_of, switches_in, unclaimed_copies
 

@@ -38,15 +38,15 @@ def _save_real_values(adam: LBAdam, saved: dict[str, Any]) -> None:
             if state := saved["state"].get(key):
                 # On the host: a GPU that was filled at O2 has no room for float32 moments.
                 stand_in = torch.empty(master.shape, device="cpu")
-                alone = _alone(adam, stand_in, state)
+                alone = _alone(ours, stand_in, state)
                 moments = {name: alone.get_moment(stand_in, name) for name in _NAMES}
                 # FusedAdam's kernel takes the step as an int, and torch's Adam converts one.
                 saved["state"][key] = {**state, **moments, "step": int(state["step"])}
 
 
-def _alone(adam: LBAdam, master: Tensor, state: dict[str, Any]) -> LBAdam:
-    """Return an optimizer like `adam` for `master` alone, with a copy of `state` on its device."""
-    alone = LBAdam([master], **{f"{name}_dtype": adam.defaults[f"{name}_dtype"] for name in _NAMES})
+def _alone(group: dict[str, Any], master: Tensor, state: dict[str, Any]) -> LBAdam:
+    """Return an optimizer for `master` of `group` alone, with a copy of `state` on its device."""
+    alone = LBAdam([master], **{f"{name}_dtype": group[f"{name}_dtype"] for name in _NAMES})
     with warnings.catch_warnings(action="ignore"):  # One shard's moments may all be zero.
         alone.load_state_dict(alone.state_dict() | {"state": {0: state}})
     return alone
@@ -57,8 +57,9 @@ def _load(engine: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> 
     result = stock(*args, **kwargs)
     if engine.load_universal_checkpoint():
         adam = engine.basic_optimizer
+        groups = {master: group for group in adam.param_groups for master in group["params"]}
         for master, state in adam.state.items():
-            encoded = _alone(adam, master, state).state[master]
+            encoded = _alone(groups[master], master, state).state[master]
             state.clear()
             state.update(encoded)
         if _internals.is_flat(engine.optimizer):

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from msamp._engine.channel import NVLINKED, SWITCHED_OFF
-from msamp._formats import FLOAT_DTYPES, Recipe
+from msamp._engine.guards import is_in_backward
+from msamp._formats import Recipe, why_dtype_is_exact
 
 _ENABLE = "msamp.enable(model)"
 _DEEPSPEED = '"msamp": {"enabled": true, "%s": true} in the DeepSpeed config'
@@ -71,8 +72,9 @@ def of_others(collective: str, tensors: Sequence[Tensor]) -> tuple[str, str | No
     if switch is None:
         return f"sent by {caller}", None
     # FSDP2 gathers mixed dtypes as bytes.
-    if tensors[0].dtype not in FLOAT_DTYPES and (caller, tensors[0].dtype) != ("FSDP", torch.uint8):
-        return f"dtype {str(tensors[0].dtype).removeprefix('torch.')}", None
+    dtype = tensors[0].dtype
+    if (reason := why_dtype_is_exact(dtype)) and (caller, dtype) != ("FSDP", torch.uint8):
+        return reason, None
     if sum(tensor.numel() for tensor in tensors) < Recipe().min_numel:
         return "below min_numel", None
     return f"sent by {caller}", switch
@@ -80,7 +82,7 @@ def of_others(collective: str, tensors: Sequence[Tensor]) -> tuple[str, str | No
 
 def _caller(collective: str) -> tuple[str, str | None]:
     modules = [name for name in _modules_on_the_stack() if not name.startswith(_IN_BETWEEN)]
-    in_backward = torch._C._current_graph_task_id() != -1
+    in_backward = is_in_backward()
     from_native_code = not modules or modules[0].startswith("torch.autograd")
     if in_backward and from_native_code and collective == "all_reduce":
         return "DDP", _ENABLE

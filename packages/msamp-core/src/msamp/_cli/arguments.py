@@ -53,6 +53,11 @@ def add_format(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_sizes(parser: argparse.ArgumentParser, default: str) -> None:
+    help = f"numbers of values to try; default: {default}"
+    parser.add_argument("--sizes", type=sizes, default=default, help=help)
+
+
 def add_repeats(parser: argparse.ArgumentParser, default: int) -> None:
     options: dict[str, Any] = {"metavar": "N", "default": default, "help": f"default: {default}"}
     parser.add_argument("--repeats", type=count(10**6), **options)

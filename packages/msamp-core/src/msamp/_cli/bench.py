@@ -15,7 +15,7 @@ from msamp._bench import launch, races
 from msamp._bench.timing import OURS, Race, measure
 from msamp._bench.usage import UsageError
 from msamp._cli import installation
-from msamp._cli.arguments import add_format, add_repeats, check_memory, size_text, sizes
+from msamp._cli.arguments import add_format, add_repeats, add_sizes, check_memory, size_text
 from msamp._kernels import backends
 
 _LOCAL = ("codec", "adam")
@@ -25,12 +25,7 @@ _HOW_TO_LAUNCH = "torchrun --nproc-per-node 2 -m msamp bench"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--only", nargs="+", choices=_NAMES, metavar="NAME", help=", ".join(_NAMES))
-    parser.add_argument(
-        "--sizes",
-        type=sizes,
-        default="4Ki,64Ki,1Mi,16Mi",
-        help="numbers of values; default: %(default)s",
-    )
+    add_sizes(parser, "4Ki,64Ki,1Mi,16Mi")
     add_format(parser)
     add_repeats(parser, 7)
     parser.add_argument("--json", action="store_true", help="print JSON rather than a table")

@@ -14,7 +14,7 @@ from msamp._bench import launch, races
 from msamp._bench.timing import OURS, Race, measure
 from msamp._cli import installation
 from msamp._cli.advice import CLEAR_WIN, WORTH_MORE_ERROR, recommend
-from msamp._cli.arguments import add_format, add_repeats, check_memory, size_text, sizes
+from msamp._cli.arguments import add_format, add_repeats, add_sizes, check_memory, size_text
 from msamp._engine.channel import channel_for
 from msamp._engine.topology import node_name
 from msamp._formats import Recipe
@@ -23,12 +23,7 @@ _PEERS = ("bf16", "fp32")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--sizes",
-        type=sizes,
-        default="2Ki,16Ki,128Ki,1Mi,8Mi",
-        help="numbers of values to try; default: %(default)s",
-    )
+    add_sizes(parser, "2Ki,16Ki,128Ki,1Mi,8Mi")
     add_format(parser)
     add_repeats(parser, 5)
     parser.add_argument("--json", action="store_true", help="print JSON rather than text")

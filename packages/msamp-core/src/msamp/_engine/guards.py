@@ -62,3 +62,7 @@ def labelled(name: str, suffix: str = "") -> contextlib.AbstractContextManager[A
     if torch._C._autograd._profiler_enabled():
         return torch.profiler.record_function(f"msamp::{name}{suffix}")
     return _NOTHING
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1

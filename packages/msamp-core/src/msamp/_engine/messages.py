@@ -137,7 +137,7 @@ def split(pieces: Pieces, position: Column, edges: Column, codec: Codec) -> tupl
 
 
 def shared_out(pieces: Pieces, ranks: int, codec: Codec) -> Pieces:
-    """Cut each piece into a share for each rank, so that an owner does not depend on the others."""
+    """Cut each piece into a share for each rank, whatever other pieces the call has."""
     nbytes = pieces.nbytes(codec)
     granule = np.where(pieces.wire == CODED, codec.granule, _PLAIN_GRANULE)
     share = np.ceil(-(-nbytes // ranks) * pieces.numel.astype(float) / (nbytes * granule))

@@ -36,10 +36,10 @@ def collide(first: Sequence[Extent], second: Sequence[Extent] | None = None) -> 
 
 
 def can_share_memory(pieces: Pieces, addresses: Sequence[int], equal_cuts: bool) -> bool:
-    """Return whether each value is read by the chunk that overwrites it, if by any.
+    """Return whether inputs and outputs that overlap are safe without a copy.
 
-    That holds for a piece in place. With `equal_cuts` it also holds between two owners' pieces
-    where each owner has one, since those are cut alike.
+    They are if each value is read by the chunk that overwrites it. That holds for a piece in place.
+    With `equal_cuts` it also holds where each owner has one piece, since those are cut alike.
     """
     base, shares = np.array(addresses), np.bincount(pieces.owner * 2 + (pieces.source_type == NONE))
     twins = equal_cuts and shares.max(initial=0) <= 1

@@ -112,7 +112,10 @@ class Plan:
         return request.op in SUMS and request.root is None and self._sums_as_it_is(pieces)
 
     def _sums_as_it_is(self, pieces: Pieces) -> bool:
-        """What would have been exact anyway keeps its float32 sum."""
+        """Return whether the back end may sum these in their own dtype.
+
+        It may for float32, and for values that would otherwise have been rounded.
+        """
         types = np.unique(pieces.plain)
         return len(types) == 1 and bool(
             is_real(types)[0] and (self.spares_values or types[0] == FLOAT32)

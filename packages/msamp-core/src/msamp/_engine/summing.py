@@ -33,7 +33,7 @@ class Summing:
         longest = max(2048, (256 << 10) // topology.size)
         too_long = (codec.block_size or math.inf) > longest and (pieces.wire == CODED).any()
         if too_long or (how.reducer and not isinstance(how.reducer, ByTorch)):
-            # Stored codes are rounded once. And the scratch must hold a node's sum of whole blocks.
+            # Two levels would round stored codes twice, and cannot fit so long a block's sum.
             topology = topology.flattened()
         if topology.two_level or how.op == "PRODUCT":
             # A result that travels on in 16 bits could be rounded, or overflow.

@@ -1,4 +1,4 @@
-"""Every use of the private names of torch's process groups."""
+"""The engine's uses of the private names of torch's process groups."""
 
 import contextlib
 import sys

@@ -71,7 +71,7 @@ class _Traffic(NamedTuple):
 
 
 def usual_layers(parameters: int) -> int:
-    """A Transformer's layer has 12 times its width squared, and a usual width is 128 layers."""
+    """Assume 12 * width**2 parameters in each layer, and a width of 128 * layers."""
     return max(1, round(float((parameters / 12 / 128**2) ** (1 / 3))))
 
 

@@ -160,14 +160,17 @@ class ScalingTensor:
         return other
 
     def mul_(self, number: Tensor | float) -> "ScalingTensor":
-        """Multiply by a number. Only the scale changes, so no value is rounded again."""
+        """Multiply by a number. Only the scale changes, so no value is rounded again.
+
+        E2M1's scales are bfloat16, so there the factor can be off by 0.4%.
+        """
         _check_number("mul_", number)
         self.meta.scale_inv *= self._for_scales(number)
         self.meta.amax *= _magnitude(number)
         return self
 
     def div_(self, number: Tensor | float) -> "ScalingTensor":
-        """Divide by a number. Only the scale changes."""
+        """Divide by a number. Only the scale changes, as in `mul_`."""
         _check_number("div_", number)
         self.meta.scale_inv /= self._for_scales(number)
         self.meta.amax /= _magnitude(number)

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from msamp._engine.guards import is_in_backward
 from msamp.distributed._running_sum import RunningSum
 
 
@@ -27,6 +28,7 @@ class RunningSums:
         return running.take() if (running := self._sums.get(key)) else None
 
     def see(self, bucket: dist.GradBucket) -> None:
+        # Under `join()`, a rank that has run out of batches calls the hook outside backward.
         if is_in_backward() and bucket.is_last():
             # DDP writes the gradients in a callback that it queues next, so ours queues another.
             queue = torch.autograd.Variable._execution_engine.queue_callback
@@ -43,8 +45,3 @@ class RunningSums:
             self._are_reduced = False
             for running in filter(None, self._sums.values()):
                 running.save()
-
-
-def is_in_backward() -> bool:
-    """A rank that has run out of batches under `join()` calls the hook from outside."""
-    return torch._C._current_graph_task_id() != -1

@@ -13,10 +13,10 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from msamp import _stats
-from msamp._engine.guards import collective
+from msamp._engine.guards import collective, is_in_backward
 from msamp._formats import Recipe, check_recipe
 from msamp._kernels import seeds
-from msamp.ddp._accumulation import RunningSums, is_in_backward
+from msamp.ddp._accumulation import RunningSums
 from msamp.ddp._feedback import Residuals
 from msamp.distributed import _lists, policy
 from msamp.distributed._call import make_call, real_group

@@ -21,7 +21,7 @@ from msamp._engine.layout import (
     is_real,
 )
 from msamp._engine.ops import SUMS
-from msamp._formats import FLOAT_DTYPES, Codec
+from msamp._formats import Codec, why_dtype_is_exact
 from msamp._kernels.segments import CODED, FIRST_TENSOR, NONE, Column
 from msamp.distributed._call import EXACT
 from msamp.distributed._cuts import ALL, Cut, cut_at_shards
@@ -31,8 +31,8 @@ def why_all_exact(context: Context, dtype: torch.dtype) -> str | None:
     """Return why no value of `dtype` travels as FP8 in this call, if there is a reason."""
     if context.recipe == EXACT:
         return "not an FP8 qtype"
-    if dtype not in FLOAT_DTYPES:
-        return f"dtype {str(dtype).removeprefix('torch.')}"
+    if reason := why_dtype_is_exact(dtype):
+        return reason
     if context.op not in (None, *SUMS):
         return f"op {context.op}"
     return "group of one" if context.ranks == 1 else None

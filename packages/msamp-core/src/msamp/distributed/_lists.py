@@ -67,7 +67,6 @@ def reduce_scatter(
     cuts: Sequence[Cut],
     op: Any,
     *,
-    after: Callable[[], object] | None = None,
     reducer: Reducer | None = None,
     results: list[Tensor] | None = None,
 ) -> Work | None:
@@ -76,7 +75,7 @@ def reduce_scatter(
     name, arguments = _operator(op, () if reducer else wholes), (tuple(cuts), places, False)
     request = Request("reduce_scatter", _layouts.sharded, arguments, name, reducer=reducer)
     results = [tensors[place] for place in places] if results is None else results
-    return entry.run(call, request, tensors, results, after)
+    return entry.run(call, request, tensors, results)
 
 
 def all_gather(

@@ -69,7 +69,7 @@ def _move(x: DTensor, target: Placement, recipe: str) -> DTensor:
         length = x.shape[dim]
         share = -(-length // size)  # As `torch.chunk` cuts.
         rows = local.movedim(dim, 0)
-        if missing := (share if gathers else share * size) - rows.shape[0]:  # `len` would fix it.
+        if missing := (share if gathers else share * size) - rows.shape[0]:
             rows = F.pad(rows, [0] * (2 * rows.dim() - 1) + [missing])
         step = "gather" if gathers else "reduce_scatter"
         kept = length if gathers else max(length - share * group.rank(), 0)

@@ -107,7 +107,8 @@ class RowGroup(FP8Group):
         padded = F.pad(rows, (0, 0, 0, -len(rows) % size)) if len(rows) % size else rows
         own = rows.new_empty(len(padded) // size, rows.shape[1], dtype=torch.float32)
         self._sum_shares(own, self._codec.encode(padded), []).wait()
-        return self._gather(tensor, own)
+        # The encoder keeps values from rounding up to inf only if it knows that they are float16.
+        return self._gather(tensor, own.half() if tensor.dtype == torch.float16 else own)
 
     _allgather_base = all_gather_single
     _reduce_scatter_base = reduce_scatter_single

@@ -13,7 +13,14 @@ from torch import Tensor
 from msamp import _stats
 from msamp._engine.channel import SWITCHED_OFF
 from msamp._engine.settings import forced_compression
-from msamp._formats import FLOAT_DTYPES, FORMATS, Codec, Recipe, check_recipe, round_up
+from msamp._formats import (
+    FORMATS,
+    Codec,
+    Recipe,
+    check_recipe,
+    round_up,
+    why_dtype_is_exact,
+)
 from msamp._kernels import codec
 from msamp._kernels.coded import Coded
 from msamp.distributed import _exact
@@ -46,8 +53,8 @@ class RowCodec:
 
         With `rows_vary`, its number of rows does not count either.
         """
-        if tensor.dtype not in FLOAT_DTYPES:
-            return f"dtype {str(tensor.dtype).removeprefix('torch.')}"
+        if reason := why_dtype_is_exact(tensor.dtype):
+            return reason
         if tensor.dim() < 2:
             return "one-dimensional"
         width = tensor.shape[-1]

@@ -1,4 +1,4 @@
-"""A switch: what one call of `msamp.enable`, or of an older switch, has asked for."""
+"""A switch: what `msamp.enable`, `msamp.initialize` or `msamp.fsdp` has asked of a model."""
 
 import itertools
 import warnings

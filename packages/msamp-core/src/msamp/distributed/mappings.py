@@ -122,7 +122,7 @@ class _Mapping(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, forward: str, backward: str, size: int, arguments: Any
     ) -> Tensor:
-        ctx.mirrored = backward, forward, size, arguments
+        ctx.back = backward, size, arguments
         output: Tensor = (
             x.view_as(x) if forward == "identity" else _collective(x, forward, size, *arguments)
         )
@@ -130,7 +130,7 @@ class _Mapping(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        backward, _, size, arguments = ctx.mirrored
+        backward, size, arguments = ctx.back
         if backward != "identity":
             grad = _collective(grad, backward, size, *arguments)
         return grad, None, None, None, None
@@ -156,7 +156,7 @@ def _start(
 ) -> tuple[Tensor, Work | None]:
     x = x.detach().contiguous()
     output = x.new_empty(_output_shape(x, step, group.size()))
-    if recipe is None:
+    if (recipe := _recipe_of(group, recipe)) is None:
         stock = _stock.all_gather if step == "gather" else _stock.reduce_scatter
         return output, stock(output, x, group=group, async_op=async_op)
     return output, _compressed(step, output, x, group, recipe, async_op)
@@ -167,8 +167,9 @@ def _compressed(
     step: str, output: Tensor, x: Tensor, group: Any, recipe: Recipe, async_op: bool = False
 ) -> Work | None:
     name = {"gather": "all_gather_into_tensor", "reduce_scatter": "reduce_scatter_tensor"}
+    kind = group._kind if isinstance(group, FP8Group) else None
     call = make_call(
-        name.get(step, step), group, recipe.for_forward(), async_op, of_activations=True
+        name.get(step, step), group, recipe.for_forward(), async_op, kind, of_activations=True
     )
     if step == "gather":
         return _collectives.gather_one(call, output, x)
@@ -187,14 +188,16 @@ def _sum_in_place(x: Tensor, group: ProcessGroup, recipe: Recipe | None) -> None
         x.copy_(dense)
 
 
+def _recipe_of(group: Any, recipe: Recipe | None) -> Recipe | None:
+    return group.recipe if recipe is None and isinstance(group, FP8Group) else recipe
+
+
 # torch.compile treats a custom operator as one opaque node. Its arguments must be plain, so the
 # group goes by its name and the recipe by its fields, with no format for an exact mapping.
 def _op_arguments(
     group: Any, recipe: Recipe | None
 ) -> tuple[str, str | None, int | None, str, int, str | None]:
-    if recipe is None and isinstance(group, FP8Group):
-        recipe = group.recipe
-    if recipe is None:
+    if (recipe := _recipe_of(group, recipe)) is None:
         return group.group_name, None, None, "", 0, None
     fields = recipe.block_size, recipe.rounding, recipe.min_numel, recipe.forward_format
     return group.group_name, recipe.format, *fields

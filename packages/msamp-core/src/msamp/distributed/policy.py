@@ -32,7 +32,7 @@ _announced = weakref.WeakKeyDictionary()
 
 
 class Decision(NamedTuple):
-    """Why a parameter's weight and its gradient are not rounded on the wire. None: FP8."""
+    """Why a parameter's weight and its gradient stay exact on the wire. None: it is rounded."""
 
     weight: str | None
     gradient: str | None

@@ -12,7 +12,13 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 
 from msamp._engine.guards import collective
 from msamp._engine.settings import forced_compression
-from msamp._formats import FLOAT_DTYPES, Codec, Recipe, block_count, check_recipe
+from msamp._formats import (
+    Codec,
+    Recipe,
+    block_count,
+    check_recipe,
+    why_dtype_is_exact,
+)
 from msamp._kernels import codec
 from msamp._kernels.blocks import power_of_two_above
 from msamp.distributed import _lists, policy
@@ -140,8 +146,7 @@ class FP8FlatParamHandle(_internals.FlatHandle):
     def _why_all_exact(self) -> str | None:
         if not self.uses_sharded_strategy:
             return "not sharded"
-        dtype = self._sent_dtype()
-        return None if dtype in FLOAT_DTYPES else f"dtype {str(dtype).removeprefix('torch.')}"
+        return why_dtype_is_exact(self._sent_dtype())
 
     @functools.cached_property
     def _calls(self) -> Calls:

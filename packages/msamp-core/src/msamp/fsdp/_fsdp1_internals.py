@@ -1,4 +1,4 @@
-"""Every use of a private name of FSDP1."""
+"""This package's uses of FSDP1's private names."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.fsdp import FullyShardedDataParallel
 
+from msamp._engine.guards import outside_compiler
 from msamp.distributed.policy import Users
 from msamp.fsdp._coded_flat import CodedFlat
 from msamp.fsdp._internals import FULL_PARAMETERS, TESTED, require
@@ -64,7 +65,7 @@ class FlatHandle(FlatParamHandle):
         self._uses_codes = coded is not None
         self._unshard_values() if coded is None else self._unshard_codes(coded)
 
-    @torch.compiler.disable
+    @outside_compiler
     def _unshard_codes(self, coded: CodedFlat) -> None:
         flat, exact_because = self.flat_param, self._why_exact()
         if not self.needs_unshard():
@@ -99,7 +100,7 @@ class FlatHandle(FlatParamHandle):
         super()._free_unsharded_flat_param()
         self._free_codes()
 
-    @torch.compiler.disable
+    @outside_compiler
     def _free_codes(self) -> None:
         if self._uses_codes and self._coded is not None:
             self._coded.free()

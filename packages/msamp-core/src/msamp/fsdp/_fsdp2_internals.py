@@ -1,4 +1,4 @@
-"""Every use of a private name of FSDP2."""
+"""This package's uses of FSDP2's private names."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.fsdp import FSDPModule
 
+from msamp._engine.guards import is_in_backward
 from msamp.distributed._switch import Switch
 from msamp.distributed.policy import Decision, Users, suspended
 from msamp.fsdp._internals import TESTED, require
@@ -199,7 +200,7 @@ class ShardedUnit:
     @property
     def is_idle(self) -> bool:
         """Whether it is the user who gathers, and not a forward or a backward."""
-        in_backward = torch._C._current_graph_task_id() != -1
+        in_backward = is_in_backward()
         return self._group._training_state == TrainingState.IDLE and not in_backward
 
     @property

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from msamp._engine.guards import runs_while_compiling
+from msamp._engine.guards import is_in_backward, runs_while_compiling
 
 _logger = logging.getLogger("msamp")
 _compiled_on: set[torch.device] = set()
@@ -20,16 +20,17 @@ _eager_forwards: weakref.WeakKeyDictionary[nn.Module, tuple[int, int]] = weakref
 
 
 def uses_fp8(layer: Any, device: torch.device) -> bool:
-    """Activation checkpointing can recompute a compiled forward eagerly. It must choose alike.
+    """Return whether this forward uses FP8 matmuls.
 
-    A compiled forward can leave no note, so the eager ones do.
+    Activation checkpointing can recompute a compiled forward eagerly, and must then choose alike.
+    A compiled forward cannot record that it ran, so the eager ones are counted instead.
     """
     if torch.compiler.is_compiling():
         return _when_compiled(device)
     if not has_fp8_matmuls(device) or torch.is_inference_mode_enabled():
         return False
     pending, version = _eager_forwards.get(layer, (0, -1))
-    if torch._C._current_graph_task_id() != -1:  # In backward, perhaps a second one on its graph.
+    if is_in_backward():  # Perhaps a second time on the same graph.
         _eager_forwards[layer] = max(pending - 1, 0), version
         return device in _compiled_on and not pending and version != layer.weight._version
     if _is_checkpointed():

@@ -20,7 +20,7 @@ _aten = torch.ops.aten
 
 
 def packing_of(codec: Codec, pieces: Sequence[int], shape: Sequence[int]) -> str:
-    """Describe a matrix whose `pieces` lie one payload after another. An operator can take text."""
+    """Return a coded matrix's layout as JSON, since a custom operator cannot take a `Codec`."""
     runs = [[numel, len(list(run))] for numel, run in groupby(pieces)]
     return json.dumps([codec.format.name, codec.block_size, runs, list(shape)])
 

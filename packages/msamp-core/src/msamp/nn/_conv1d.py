@@ -8,7 +8,10 @@ from msamp.nn._linear import FP8Linear, Gemm, NoticesFsdp, linear
 
 @FP8Linear.register
 class FP8Conv1D(NoticesFsdp, Conv1D):
-    """Not an `nn.Linear`: other libraries tell by the class that the weight is [in, out]."""
+    """Not an `nn.Linear`: other libraries tell by the class that the weight is [in, out].
+
+    Pickled models name this class, so it keeps its name and module.
+    """
 
     gemm: Gemm
 

@@ -73,7 +73,10 @@ class FP8Linear(NoticesFsdp, nn.Linear, metaclass=abc.ABCMeta):
 
 
 class CastingLinear(NoticesFsdp, nn.Linear):
-    """An output head whose weight is stored in another dtype than its input. It never uses FP8."""
+    """An output head whose weight is stored in another dtype than its input. It never uses FP8.
+
+    Pickled models name this class, so it keeps its name and module.
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         return plain_linear(input, self.weight, self.bias)

@@ -114,11 +114,11 @@ def _excluded(model: nn.Module, exclude: Exclude) -> set[nn.Module]:
     if callable(exclude):
         found = [module for name, module in named if exclude(name, module)]
     else:
-        found = []
+        found, unwrapped = [], list(_roles.named_modules(model))
         for pattern in [exclude] if isinstance(exclude, str) else exclude or ():
             if not isinstance(pattern, str):
                 raise TypeError(f"exclude expects names or a function, but got {pattern!r}")
-            matches = [m for name, m in named if _roles.matches(name, pattern)]
+            matches = [m for name, m in named + unwrapped if _roles.matches(name, pattern)]
             if not matches:
                 raise ValueError(f"exclude has {pattern!r}, which names no module of the model")
             found += matches
@@ -130,8 +130,8 @@ def _heads(model: nn.Module) -> set[nn.Module]:
     """Return the layers that produce the model's output, as far as its structure tells."""
     linears = [module for module in model.modules() if is_linear(module)]
     embeddings = {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
-    declared = _roles.declared_heads(model)
-    heads = {m for m in linears if m in declared or not embeddings.isdisjoint(m.parameters())}
+    found = _roles.heads(model)
+    heads = {m for m in linears if m in found or not embeddings.isdisjoint(m.parameters())}
     matrices = sum(parameter.dim() > 1 for parameter in model.parameters())
     if heads or not linears or max(len(linears), matrices) < 2:
         return heads

@@ -213,9 +213,9 @@ class LBAdam(LBOptimizer):
         return state
 
     def _take_back(self) -> None:
-        """A distributed checkpoint loads in place, which changes a stock optimizer but not us.
+        """Load the float32 copies from `state_dict` whose step has changed since.
 
-        So copies that were lent for that, and whose step has changed since, are loaded now.
+        torch.distributed.checkpoint loads into them in place, and expects that to be enough.
         """
         for parameter, (step, copy, group) in vars(self).pop("_lent", {}).items():
             if float(copy["step"]) == step:
