@@ -109,6 +109,7 @@ def cases():
         "find one scale": lambda: table(one_scale_stage, (0, AMAX, NONE)),
         "use one scale": lambda: table(one_scale_stage, (0, CODED, NONE), (CODED, CODED, NONE)),
         "adam": lambda: adam(narrow, torch.uint8, torch.float16, factors),
+        "adam, two bytes": lambda: adam(narrow, torch.uint8, torch.uint8, factors),
         "adam, wide state": lambda: adam(
             real, torch.float16, torch.float32, factors._replace(l2=0.1)
         ),

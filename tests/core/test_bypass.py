@@ -146,7 +146,7 @@ def _fsdp(reason, generation, replace):
     stock, _ = runs.update(runs.shard(runs.gpt(), generation, None))
     with uncompressed(reason):
         got, traffic = runs.update(runs.shard(runs.gpt(), generation, replace=replace))
-    if reason == NVLINK and generation == 2 and replace:  # The layers hold their weights as FP8.
+    if reason == NVLINK and replace:  # The layers hold their weights as FP8.
         assert 0.005 < runs.worst_error(got, stock) < runs.UPDATE_BOUND
         assert runs.share_sent(traffic, "fsdp_weights") < 0.5
     else:
@@ -155,7 +155,7 @@ def _fsdp(reason, generation, replace):
 
 
 @each_reason
-@pytest.mark.parametrize(("generation", "replace"), [(1, True), (2, False), (2, True)])
+@pytest.mark.parametrize(("generation", "replace"), [(1, False), (1, True), (2, False), (2, True)])
 def test_fsdp_is_exact_but_for_coded_weights_over_nvlink(ranks, reason, generation, replace):
     ranks(2).run(_fsdp, reason, generation, replace)
 

@@ -82,10 +82,10 @@ def write_codes(numbers: Tensor, target: Coded, seed: int | None) -> None:
     if format.rotates:
         codes = codes.where(~negative, -codes)
     elif format.name in FP8_FORMATS:
-        codes = codes.masked_fill(numbers.isinf(), format.max_code + 1) | negative << 7
+        codes = codes.masked_fill(numbers.isinf(), format.max_code + 1) | negative * 0x80
         codes = codes.masked_fill(scaled.isnan(), NAN_CODE)
     else:
-        pairs = _blocks(codes | negative << 3, 2)
+        pairs = _blocks(codes | negative * 0x8, 2)
         codes = pairs[:, 0] | pairs[:, 1] << 4
     target.codes.copy_(codes & 0xFF)
 

@@ -69,6 +69,7 @@ def _move(x: DTensor, target: Placement, recipe: str) -> DTensor:
         length = x.shape[dim]
         share = -(-length // size)  # As `torch.chunk` cuts.
         rows = local.movedim(dim, 0)
+        # With `len(rows)`, torch.compile would make a graph for each length.
         if missing := (share if gathers else share * size) - rows.shape[0]:
             rows = F.pad(rows, [0] * (2 * rows.dim() - 1) + [missing])
         step = "gather" if gathers else "reduce_scatter"

@@ -213,4 +213,4 @@ def _rescale(
 
 @triton.jit
 def _dither(values: tl.tensor, noise: tl.tensor, DROPPED: tl.constexpr) -> tl.tensor:
-    return (values + noise.to(tl.int32)) & -(1 << DROPPED)
+    return (values + noise.to(tl.int32)) >> DROPPED << DROPPED
