@@ -61,7 +61,9 @@ struct Avx2 {
   static F load(const BFloat16* from) { return F(U(_mm256_cvtepu16_epi32(load16(from))) << 16); }
   static F load(const Float16* from) { return _mm256_cvtph_ps(load16(from)); }
   static F load(const ByteRoot* from) {
-    return byte_root_value<Avx2>(U(_mm256_cvtepu8_epi32(load8(from))));
+    const __m256i codes = _mm256_cvtepu8_epi32(load8(from));
+    const U unless_zero = (U(codes) << ByteRoot::kDroppedBits) + ByteRoot::kOneBits;
+    return F(_mm256_sign_epi32(__m256i(unless_zero), codes));
   }
   static F load(const ShortFloat16* from) {
     const __m128i codes = _mm_cvtepi8_epi16(load8(from));
@@ -85,8 +87,10 @@ struct Avx2 {
     store16(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_ZERO));
   }
   static void store_toward_zero(ByteRoot* to, F value) {
-    const U codes = byte_root_code<Avx2>(value);
-    const __m128i halves = _mm_packus_epi32(lower(codes), upper(codes));
+    // The subtraction saturates, so zero stays zero.
+    const U kept = bits(value) >> ByteRoot::kDroppedBits;
+    const __m128i one = _mm_set1_epi16(ByteRoot::kOneBits >> ByteRoot::kDroppedBits);
+    const __m128i halves = _mm_subs_epu16(_mm_packus_epi32(lower(kept), upper(kept)), one);
     _mm_storel_epi64(reinterpret_cast<__m128i*>(to), _mm_packus_epi16(halves, halves));
   }
   static void store_toward_zero(ShortFloat16* to, F value) {
