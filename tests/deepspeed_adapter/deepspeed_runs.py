@@ -31,6 +31,8 @@ def deepspeed():
     groups = module.utils.groups
     if vars(groups).get("_pool") is not dist.group.WORLD:
         groups._pool, groups._WORLD_GROUP = dist.group.WORLD, None
+        groups._EXPERT_PARALLEL_GROUP.clear()
+        groups._EXPERT_DATA_PARALLEL_GROUP.clear()
     groups.mpu = None
     module.init_distributed("gloo")
     return module

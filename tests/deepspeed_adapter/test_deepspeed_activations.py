@@ -16,9 +16,7 @@ import msamp
 
 
 def _meets_the_bounds(name, options):
-    groups = runs.deepspeed().utils.groups
-    groups._EXPERT_PARALLEL_GROUP.clear()  # Those of the pool's last layout.
-    groups._EXPERT_DATA_PARALLEL_GROUP.clear()
+    runs.deepspeed()
     import deepspeed_workloads as workloads
 
     assert_tracks_stock(getattr(workloads, name)(**options), f"deepspeed_{name}", steps=8)

@@ -98,8 +98,8 @@ def test_deepspeeds_accessors_read_and_write_real_moments(ranks, case):
     ranks(2).run(_accessors, *case)
 
 
-def _universal(folder, stage):
-    saver = build(config(stage, "O3"))
+def _universal(folder, stage, section):
+    saver = build(config(stage, "O3", section=section))
     from deepspeed.checkpoint import ds_to_universal
 
     train(saver, 2)
@@ -113,7 +113,9 @@ def _universal(folder, stage):
         flags = {"keep_temp_folder": False, "strict": True, "inject_missing_state": True}
         ds_to_universal.main(argparse.Namespace(**paths, **workers, **flags))
     dist.barrier()
-    loader = build(config(stage, "O3", checkpoint={"load_universal": True}), seed=1)
+    loader = build(
+        config(stage, "O3", section=section, checkpoint={"load_universal": True}), seed=1
+    )
     loader.load_checkpoint(folder, "universal")
     assert_same_bits(flat(runs.masters(loader)), flat(runs.masters(saver)))
     for name in ("exp_avg", "exp_avg_sq"):
@@ -122,9 +124,9 @@ def _universal(folder, stage):
     assert runs.has_low_bit_state(loader)
 
 
-@pytest.mark.parametrize("stage", [2, 3])
-def test_a_universal_checkpoint_carries_real_moments(ranks, tmp_path, stage):
-    ranks(2).run(_universal, str(tmp_path), stage)
+@pytest.mark.parametrize(("stage", "section"), [(2, {}), (3, {"exp_avg_sq_dtype": "float32"})])
+def test_a_universal_checkpoint_carries_real_moments(ranks, tmp_path, stage, section):
+    ranks(2).run(_universal, str(tmp_path), stage, section)
 
 
 def _edit_between_forward_and_backward():

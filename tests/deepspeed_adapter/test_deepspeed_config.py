@@ -70,7 +70,7 @@ def _refused(settings, message, optimizer=None):
         (config(3, "O1", zero={"zero_quantized_gradients": True}), r"ZeRO\+\+"),
         (config(3, "O3", zero={"zero_hpz_partition_size": 2}), "zero_hpz_partition_size"),
         (config(3, "O2", zero={"offload_optimizer": {"device": "nvme"}}), "NVMe"),
-        (config(2, "O2", optimizer={"type": "Lamb"}), 'got Lamb: set "opt_level" to "O1"'),
+        (config(2, "O2", optimizer={"type": "Lamb"}), 'got Lamb: set "optimizer" to false'),
         (config(2, "O2"), "got SGD", torch.optim.SGD),
         (config(3, "O1", section={"exclude": ["nowhere"]}), "'nowhere', which names no module"),
     ],

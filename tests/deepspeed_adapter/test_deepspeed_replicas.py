@@ -90,7 +90,7 @@ def _one_owner():
     owned[1] = [(gradient := torch.full((4096,), 1.0 + dist.get_rank()), None)]
     reducer, results = _reducer.GradientReducer(nn.Module(), msamp.Recipe(), {}), []
     for most_uneven in (8, 2):  # Three ranks stand for more than eight.
-        with mock.patch.object(_reducer, "_MOST_UNEVEN", most_uneven):
+        with mock.patch.object(msamp.distributed.sharded, "_MOST_UNEVEN", most_uneven):
             reducer.reduce_to_owners(owned, dist.group.WORLD, 3).wait()
         results.append(round(gradient.mean().item(), 4))
         gradient.fill_(1.0 + dist.get_rank())

@@ -59,7 +59,8 @@ def _load(engine: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> 
         adam = engine.basic_optimizer
         groups = {master: group for group in adam.param_groups for master in group["params"]}
         for master, state in adam.state.items():
-            encoded = _alone(groups[master], master, state).state[master]
+            # Stage 3 empties the groups between steps.
+            encoded = _alone(groups.get(master, adam.param_groups[0]), master, state).state[master]
             state.clear()
             state.update(encoded)
         if _internals.is_flat(engine.optimizer):

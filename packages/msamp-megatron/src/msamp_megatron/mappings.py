@@ -173,7 +173,8 @@ def _map(x: Tensor, group: Any, recipe: Recipe | None, forward: Step, backward: 
         raise TypeError(f"a mapping expects a tensor, but got {type(x).__name__}")
     group = _or_default(group)
     if recipe is not None:
-        group = FP8Group(group, recipe.for_forward(), kind="megatron_mappings")
+        forward_recipe = recipe.for_forward() if isinstance(recipe, Recipe) else recipe
+        group = FP8Group(group, forward_recipe, kind="megatron_mappings")
     if group.size() == 1:
         return x
     output: Tensor = _steps.Mapping.apply(x, group, forward, backward)
