@@ -73,7 +73,8 @@ def experts(stage=2):
 
         return step
 
-    yield make
+    with torch.compiler.set_stance("force_eager"):  # DeepSpeed's gate takes a minute to compile.
+        yield make
 
 
 @contextlib.contextmanager

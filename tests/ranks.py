@@ -23,6 +23,7 @@ import torch
 import torch.distributed as dist
 
 TIMEOUT = 180
+MOST_THREADS = 100
 
 PRELOADED = ["torch", "torch._dynamo", "torch.distributed.fsdp", "pytest"]
 """What is imported once for all ranks. Each folder's conftest.py adds its frameworks."""
@@ -129,6 +130,12 @@ class Pool:
     def run(self, function, *args, **kwargs):
         """Call `function` on each rank, with `msamp.stats()` reset and torch's seed at 0."""
         return self._each([(_fresh, (function, args, kwargs), {})] * len(self._nodes))
+
+    def replace_if_crowded(self):
+        """Megatron's models are never freed, nor their groups, whose threads go on polling."""
+        threads = (len(os.listdir(f"/proc/{process.pid}/task")) for process, _ in self._workers)
+        if max(threads, default=0) > MOST_THREADS:
+            self.close()
 
     def close(self):
         for process, pipe in self._workers:

@@ -53,6 +53,7 @@ def test_the_parallel_mlp_reports_its_errors_and_bytes():
     assert largest(numbers(r"([\d.]+)% in FP8", printed)) < 5
 
 
+@pytest.mark.soak
 def test_the_fine_tuning_benchmark_runs_every_method():
     printed = script("benchmarks/finetune.py", "--model=gpt", "--steps=5")
     stock, *others = numbers(r"loss ([\d.]+)", printed)

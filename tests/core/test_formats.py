@@ -100,10 +100,12 @@ def test_tails_are_right_and_nothing_is_written_beyond_them(backend, recipe, num
 
 
 @pytest.mark.parametrize("block_size", [32, 128, 256])
-def test_a_run_of_32_zeros_stays_zero_wherever_it_lies(backend, block_size):
+@pytest.mark.parametrize("interpreted_stride", [15, pytest.param(1, marks=pytest.mark.soak)])
+def test_a_run_of_32_zeros_stays_zero_wherever_it_lies(backend, block_size, interpreted_stride):
     places = torch.arange(512)
-    run = (places >= places[:257, None]) & (places < places[:257, None] + 32)
-    terms = [normal(257, 512, seed=rank).masked_fill(run, 0).flatten() for rank in range(2)]
+    starts = places[: 257 : interpreted_stride if backend == "triton" else 1, None]
+    run = (places >= starts) & (places < starts + 32)
+    terms = [normal(*run.shape, seed=rank).masked_fill(run, 0).flatten() for rank in range(2)]
     rows = [encoded(term, FORMATS["int8"], block_size, seed=1) for term in terms]
     total = codec.decoded(recoded(stacked(rows)))
     assert not total[run.flatten()].any()

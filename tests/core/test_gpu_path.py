@@ -25,7 +25,9 @@ from msamp._kernels import backends
 from msamp.ddp import FP8HookState, fp8_compress_hook
 
 
-@pytest.mark.parametrize("capability", [80, 89, 90])
+@pytest.mark.parametrize(
+    "capability", [90, *(pytest.param(older, marks=pytest.mark.soak) for older in (80, 89))]
+)
 def test_every_kernel_compiles_with_wide_loads_and_no_spills(capability):
     pytest.importorskip("triton")
     script = Path(__file__).with_name("compile_kernels.py")
