@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import P2POp
 
@@ -56,15 +57,19 @@ class _Traffic:
         operations: list[P2POp] = stock(chunk)
         self._refuse_skips()
         if ours := self._with(self._next, operations):
-            outputs, targets = self._stage.fwd_cache[chunk][0], self._stage.act_send_info
             sent = [  # The operations have them detached.
                 output
-                for place, output in enumerate(outputs)
-                for target in targets[place]
+                for place, output in enumerate(self._outputs(chunk))
+                for target in self._stage.act_send_info[place]
                 if target == self._next
             ]
             self._encode(ours, self.neighbours.choose(self._next, sent, self._stage.has_backward))
         return operations
+
+    def _outputs(self, chunk: int) -> Any:
+        if hasattr(self._stage, "fwd_cache"):  # torch 2.16 no longer has it.
+            return self._stage.fwd_cache[chunk][0]
+        return self._stage._forward_chunk_states[chunk].live_outputs
 
     def _send_gradients(self, stock: Any, chunk: int) -> list[P2POp]:
         operations: list[P2POp] = stock(chunk)
@@ -101,8 +106,12 @@ class _Traffic:
 
     def _with(self, other: int, operations: list[P2POp]) -> list[P2POp]:
         """Return the operations with a neighbour, which has confirmed its recipe."""
-        rank = self._stage.stage_index_to_group_rank.get(other)
-        if ours := [operation for operation in operations if operation.group_peer == rank]:
+        if not operations:
+            return []
+        # By global rank, since torch may give each pair of stages a group of its own.
+        group = self._stage.group or dist.group.WORLD
+        rank = dist.get_global_rank(group, self._stage.stage_index_to_group_rank[other])
+        if ours := [operation for operation in operations if operation.peer == rank]:
             self.neighbours.confirm(other)
         return ours
 
