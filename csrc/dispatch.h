@@ -22,16 +22,16 @@ template <class Body>
 void in_parallel(int64_t count, int64_t block_size, int threads, Body body) {
   constexpr int64_t kValuesWorthAThread = 32768;
   const int64_t shares = std::clamp<int64_t>(count / kValuesWorthAThread, 1, threads);
-  // Whole cache lines, for aligned loads and to keep the threads apart.
-  struct alignas(64) Line {
-    float values[16];
-  };
-  const int64_t lines = (std::max(std::min(block_size, count), kStripValues) + 15) / 16;
-  const std::unique_ptr<Line[]> tiles(new Line[shares * lines]);
+  // Whole cache lines, for aligned loads and to keep the threads apart. They are aligned by hand,
+  // since glibc often cannot reuse a freed block for an aligned one, and the heap would grow.
+  constexpr int64_t kLine = 16;
+  const int64_t values = (std::max(std::min(block_size, count), kStripValues) + kLine - 1) & -kLine;
+  const std::unique_ptr<float[]> room(new float[shares * values + kLine]);
+  const uintptr_t offset = reinterpret_cast<uintptr_t>(room.get()) / sizeof(float) % kLine;
+  float* const tiles = room.get() + (kLine - offset);
 #pragma omp parallel for num_threads(shares) if (shares > 1)
   for (int64_t share = 0; share < shares; ++share) {
-    body(count * share / shares, count * (share + 1) / shares,
-         reinterpret_cast<float*>(&tiles[share * lines]));
+    body(count * share / shares, count * (share + 1) / shares, tiles + share * values);
   }
 }
 
