@@ -68,7 +68,9 @@ class _Fp8Matmul(torch.autograd.Function):
         ctx.x_dtype = x.dtype
         codes, scale = _weight_to_fp8(values_of(weight))
         product = _product(x8, codes.t(), weight.shape[0], dtype) * scale
-        return (product if bias is None else product + bias).to(dtype)
+        output = product if bias is None else product + bias
+        # Compiled by torch 2.11, a forward that ends in a cast to the same dtype gets no gradient.
+        return output if output.dtype == dtype else output.to(dtype)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
