@@ -15,18 +15,22 @@ NARROWED = "_msamp_narrowed"
 """The attribute that marks a layer whose weight O2 has cast."""
 
 
+class _FsdpFlag:
+    """It has no `__get__` and is false, because Dynamo reads the flag without calling a getter."""
+
+    def __set__(self, module: nn.Module, value: bool) -> None:
+        vars(module)["_is_fsdp_managed_module"] = value
+        if (mark := vars(module).get(NARROWED)) is not None:
+            mark.taken_by_fsdp(module)
+
+    def __bool__(self) -> bool:
+        return False
+
+
 class NoticesFsdp:
     """FSDP1 and FSDP2 set one attribute on each module that they take. O2 needs to hear of it."""
 
-    @property
-    def _is_fsdp_managed_module(self) -> bool:
-        return bool(vars(self).get("_is_fsdp_managed_module"))
-
-    @_is_fsdp_managed_module.setter
-    def _is_fsdp_managed_module(self, value: bool) -> None:
-        vars(self)["_is_fsdp_managed_module"] = value
-        if (mark := vars(self).get(NARROWED)) is not None:
-            mark.taken_by_fsdp(self)
+    _is_fsdp_managed_module = _FsdpFlag()
 
 
 class FP8Linear(NoticesFsdp, nn.Linear, metaclass=abc.ABCMeta):
