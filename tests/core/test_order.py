@@ -244,6 +244,9 @@ threading.Thread(target=train).start()
 """
 
 
+@pytest.mark.skipif(
+    (3, 12) <= sys.version_info < (3, 12, 3), reason="this Python starts no thread after that"
+)
 def test_a_thread_can_go_on_after_the_main_one_has_ended(tmp_path):
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     processes = [

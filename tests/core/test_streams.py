@@ -86,7 +86,7 @@ def test_the_next_call_is_encoded_while_this_one_is_on_the_link():
 def test_a_group_can_queue_its_decode_at_wait(at_wait, order):
     device, group = lazy_device(per_node=1, lane_bytes=1 << 20), md.FP8Group(None)
     group.finishes_at_wait = at_wait
-    work = dist.reduce_scatter_single(
+    work = dist.reduce_scatter_tensor(
         torch.ones(SHARE), torch.ones(RANKS * SHARE), group=group, async_op=True
     )
     device.launch("matmul", lambda: None)
