@@ -109,7 +109,7 @@ class _Traffic:
         if not operations:
             return []
         # By global rank, since torch may give each pair of stages a group of its own.
-        group = self._stage.group or dist.group.WORLD
+        group: Any = self._stage.group or dist.group.WORLD
         rank = dist.get_global_rank(group, self._stage.stage_index_to_group_rank[other])
         if ours := [operation for operation in operations if operation.peer == rank]:
             self.neighbours.confirm(other)
