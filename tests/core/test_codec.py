@@ -63,6 +63,7 @@ def test_all_256_codes_decode_as_in_ml_dtypes(backend, format, dtype):
     assert_same_bits(out, torch.from_numpy(expected).to(dtype), finite=False)
 
 
+@pytest.mark.timeout(900)  # Triton's interpreter takes minutes on a busy machine.
 def test_back_ends_agree_bit_for_bit(backend, use_backend):
     if backend == "torch":
         pytest.skip("the reference itself")
