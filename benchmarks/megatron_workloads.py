@@ -9,7 +9,7 @@ import torch.distributed as dist
 from workload_parts import LR, MICRO_BATCHES, SEQUENCE, VOCABULARY, WIDTH, batch_of, flat
 
 with warnings.catch_warnings(action="ignore"):  # It names each accelerator library that is missing.
-    from megatron.core import parallel_state
+    from megatron.core import parallel_state, tensor_parallel
     from megatron.core.distributed import (
         DistributedDataParallel,
         DistributedDataParallelConfig,
@@ -33,10 +33,13 @@ PARALLELISM = (
 
 
 @contextlib.contextmanager
-def on_a_cpu(**parallelism):
-    with msamp_megatron.testing.cpu_mode(), warnings.catch_warnings(action="ignore"):
+def model_parallel(on_gpu=False, **parallelism):
+    stand_ins = contextlib.nullcontext() if on_gpu else msamp_megatron.testing.cpu_mode()
+    with stand_ins, warnings.catch_warnings(action="ignore"):
         before = set(dist.distributed_c10d._world.pg_map)
         parallel_state.initialize_model_parallel(**parallelism)
+        if on_gpu:
+            tensor_parallel.model_parallel_cuda_manual_seed(0)
         try:
             yield
         finally:
@@ -120,7 +123,7 @@ def gpt(**settings):
 
         return step
 
-    with on_a_cpu(**{key: settings[key] for key in PARALLELISM if key in settings}):
+    with model_parallel(**{key: settings[key] for key in PARALLELISM if key in settings}):
         yield make
         for handle in handles:
             handle.disable()

@@ -15,6 +15,7 @@ from subprocess import PIPE
 
 import pytest
 import torch
+from devices import ON_GPU, take_a_gpu
 from ranks import forking
 from torch.distributed import TCPStore
 
@@ -64,6 +65,10 @@ def _as_rank(rank, ranks, port, out, log, argv):
     }
     numbers |= {"TORCHELASTIC_USE_AGENT_STORE": True, "TORCHELASTIC_RUN_ID": "test"}
     os.environ.update({name: str(value) for name, value in numbers.items()})
+    if ON_GPU:
+        take_a_gpu(rank, ranks)
+    else:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     torch.set_num_threads(1)
     for descriptor, path in ((1, out), (2, log)):
         os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), descriptor)

@@ -1,7 +1,7 @@
 """A pool of ranks that tests share, so that a multi-rank case costs milliseconds.
 
 def _sums(numel):                       # module level: it is pickled by name
-    ...                                 # runs on each rank, inside a Gloo default group
+    ...                                 # runs on each rank, inside a default group
 def test_sums(ranks):
     results = ranks(3).run(_sums, 100)  # one result for each rank
 """
@@ -21,9 +21,12 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from devices import BACKEND, ON_GPU, take_a_gpu
 
 TIMEOUT = 180
 MOST_THREADS = 100
+MOST_RANKS = 4
+"""In a test on GPUs."""
 
 PRELOADED = ["torch", "torch._dynamo", "torch.distributed.fsdp", "pytest"]
 """What is imported once for all ranks. Each folder's conftest.py adds its frameworks."""
@@ -31,6 +34,8 @@ PRELOADED = ["torch", "torch._dynamo", "torch.distributed.fsdp", "pytest"]
 
 def forking():
     """Return a context whose processes start at once. Its server has run no OpenMP."""
+    if torch.cuda.is_available():  # Importing a framework can start CUDA, which a fork breaks.
+        return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(PRELOADED)
     return context
@@ -47,7 +52,7 @@ def _dumps(value):
 
 
 def _loads(data):
-    return torch.load(io.BytesIO(data), weights_only=False)
+    return torch.load(io.BytesIO(data), "cpu", weights_only=False)
 
 
 def _serve(pipe):
@@ -76,8 +81,10 @@ def _join(rank, nodes, store):
         LOCAL_WORLD_SIZE=str(nodes.count(node)),
         GLOO_SOCKET_IFNAME="lo",
     )
+    if ON_GPU:
+        take_a_gpu(rank, MOST_RANKS)
     timeout = timedelta(seconds=TIMEOUT / 2)
-    dist.init_process_group("gloo", f"file://{store}", timeout, len(nodes), rank)
+    dist.init_process_group(BACKEND, f"file://{store}", timeout, len(nodes), rank)
 
 
 def _leave():

@@ -5,6 +5,7 @@ import contextlib
 import torch
 import torch.distributed as dist
 from checks import error, largest
+from devices import DEVICE
 from torch import nn
 from torch.distributed import fsdp as stock
 from torch.distributed.checkpoint import state_dict as states
@@ -15,7 +16,6 @@ from msamp._bench.gpt import GPT, Block
 from msamp.fsdp import FP8FullyShardedDataParallel, FsdpReplacer, enable_fp8
 
 CONTEXT = 8
-CPU = torch.device("cpu")
 EXACT = msamp.Recipe(min_numel=1 << 40)
 
 UPDATE_BOUND = 0.08
@@ -45,9 +45,10 @@ def shard(model, generation, recipe=msamp.Recipe(), *, units=Block, replace=True
     if generation == 1:
         options = {"use_orig_params": True, "auto_wrap_policy": ModuleWrapPolicy([units])} | options
         if recipe is None:
-            return stock.FullyShardedDataParallel(model, device_id=CPU, **options)
-        return FP8FullyShardedDataParallel(model, device_id=CPU, recipe=recipe, **options)
-    options = {"mesh": dist.init_device_mesh("cpu", (dist.get_world_size(),))} | options
+            return stock.FullyShardedDataParallel(model, device_id=DEVICE, **options)
+        return FP8FullyShardedDataParallel(model, device_id=DEVICE, recipe=recipe, **options)
+    if "mesh" not in options:
+        options["mesh"] = dist.init_device_mesh(DEVICE.type, (dist.get_world_size(),))
     for module in [m for m in model.modules() if isinstance(m, units)] + [model]:
         stock.fully_shard(module, **options)
     return enable_fp8(model, recipe) if recipe else model
@@ -55,7 +56,7 @@ def shard(model, generation, recipe=msamp.Recipe(), *, units=Block, replace=True
 
 def batch(step, context=CONTEXT):
     generator = torch.Generator().manual_seed(100 * step + dist.get_rank())
-    return torch.randint(256, (2, context + 1), generator=generator)
+    return torch.randint(256, (2, context + 1), generator=generator).to(DEVICE)
 
 
 def train(model, optimizer, steps):
@@ -78,7 +79,10 @@ def no_sync(model):
 
 def masters(model):
     options = states.StateDictOptions(full_state_dict=True)
-    return {k: v.clone() for k, v in states.get_model_state_dict(model, options=options).items()}
+    return {
+        k: v.to("cpu", copy=True)
+        for k, v in states.get_model_state_dict(model, options=options).items()
+    }
 
 
 def update(model, backward=lambda model: model(batch(0)).backward()):

@@ -41,7 +41,7 @@ def uncompressed(reason):
             yield kinds
         return
     topology = Topology.of([0] * dist.get_world_size(), rank, nvlinked=True)
-    with schedule("collectives", topology=topology, transport=Watched(dist.group.WORLD, runs.CPU)):
+    with schedule("collectives", topology=topology, transport=Watched(dist.group.WORLD, runs.DEVICE)):
         yield kinds
 
 

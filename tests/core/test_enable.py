@@ -391,7 +391,7 @@ def _initialize_then_fsdp(wrapper):
 
     model, _ = msamp.initialize(runs.gpt())
     if wrapper == "fsdp1":
-        model = FP8FullyShardedDataParallel(model, device_id=runs.CPU)
+        model = FP8FullyShardedDataParallel(model, device_id=runs.DEVICE)
     else:
         _evaluate(model := _wrap(model, wrapper))
         enable_fp8(enable_fp8(model))

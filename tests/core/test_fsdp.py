@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from checks import ONE_ROUNDING, TWO_ROUNDINGS, assert_replicated, error, normal, without_tables
+from devices import DEVICE
 from schedules import schedule
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
@@ -36,7 +37,7 @@ def _compare(generation, backward=_once, build=runs.lossless_gpt, recipe=msamp.R
     """Return the worst error of an update, and the FP8 run's traffic."""
     if "mesh_shape" in options:
         names = ("replicate", "shard")
-        mesh = dist.init_device_mesh("cpu", options.pop("mesh_shape"), mesh_dim_names=names)
+        mesh = dist.init_device_mesh(DEVICE.type, options.pop("mesh_shape"), mesh_dim_names=names)
         options["device_mesh" if generation == 1 else "mesh"] = mesh
     ours = runs.shard(build(), generation, recipe, **options)
     expected, untouched = runs.update(runs.shard(build(), generation, None, **options), backward)
@@ -154,7 +155,7 @@ def _divide(model):
 
 
 def _autocast(model):
-    with torch.autocast("cpu", BF16):
+    with torch.autocast(DEVICE.type, BF16):
         loss = model(runs.batch(0))
     loss.backward()
 
@@ -184,7 +185,7 @@ def test_tied_frozen_and_recomputed_layers_work(ranks, generation):
 
 
 def _on_the_gpus_schedule(generation):
-    with schedule("collectives", lane_bytes=100_000):
+    with schedule("collectives", lane_bytes=100_000, device=torch.empty(0, device=DEVICE).device):
         return _compare(generation)
 
 
@@ -225,8 +226,11 @@ class _Odd(nn.Module):
     def forward(self, seed):
         # Linear in the weights, so the gradients do not depend on how those are rounded.
         layers = {self.large: 1e6, self.small: 1e-2, self.row: 1, self.wide: 1, self.last: 1}
-        outputs = [f * m(normal(3, m.in_features, seed=seed)) for m, f in layers.items()]
-        return sum((y * normal(*y.shape, seed=seed + 9)).sum() for y in outputs) * self.frozen[0]
+        outputs = [f * m(normal(3, m.in_features, seed=seed).to(DEVICE)) for m, f in layers.items()]
+        return (
+            sum((y * normal(*y.shape, seed=seed + 9).to(DEVICE)).sum() for y in outputs)
+            * self.frozen[0]
+        )
 
 
 def _odd_backward(model):
@@ -246,7 +250,7 @@ def _forward_error(generation):
     def output(recipe):
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(67, 61), nn.LayerNorm(61), nn.Linear(61, 1))
-        return runs.shard(model, generation, recipe)(normal(200, 67))
+        return runs.shard(model, generation, recipe)(normal(200, 67).to(DEVICE))
 
     assert torch.equal(output(runs.EXACT), output(None))
     return error(output(msamp.Recipe()), output(None))

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from checks import ONE_ROUNDING, error, largest, normal
+from devices import DEVICE
 from torch import nn
 from torch.distributed.checkpoint import state_dict as states
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, ShardingStrategy
@@ -21,7 +22,7 @@ both = pytest.mark.parametrize("generation", [1, 2])
 
 
 def _assert_equal(got, expected):
-    torch.testing.assert_close(got, expected, rtol=0, atol=0)
+    torch.testing.assert_close(got, expected, rtol=0, atol=0, check_device=False)
 
 
 def _read_masters(generation, **options):
@@ -59,7 +60,7 @@ def _from_meta(generation):
         model = runs.gpt()
     model = runs.shard(model, generation)
     if generation == 2:
-        model.to_empty(device="cpu")
+        model.to_empty(device=DEVICE)
     options = states.StateDictOptions(full_state_dict=True)
     states.set_model_state_dict(model, runs.gpt().state_dict(), options=options)
     _assert_equal(runs.update(model)[0], runs.update(runs.shard(runs.gpt(), generation))[0])
@@ -243,8 +244,11 @@ def test_a_stock_adams_checkpoint_loads_whole_and_only_when_it_is_set(ranks, tmp
 
 
 def _overflow_on_one_rank():
-    model = FullyShardedDataParallel(nn.Linear(16, 16).half(), device_id=torch.device("cpu"))
-    optimizer, scaler = FSDPAdamW(model.parameters()), ShardedGradScaler("cpu", init_scale=4.0)
+    model = FullyShardedDataParallel(nn.Linear(16, 16).half(), device_id=DEVICE)
+    optimizer, scaler = (
+        FSDPAdamW(model.parameters()),
+        ShardedGradScaler(DEVICE.type, init_scale=4.0),
+    )
     (shard,) = model.parameters()
     before = shard.detach().clone()
     scaler.scale(model(torch.ones(2, 16).half()).float().sum()).backward()

@@ -5,6 +5,7 @@ Gloo, with the reference kernels. A node has two ranks at most, whose sum has on
 """
 
 import contextlib
+import copy
 import os
 from unittest import mock
 
@@ -14,6 +15,7 @@ import torch
 import torch.distributed as dist
 from checks import TWO_ROUNDINGS, assert_same_bits, error, normal, of_each_rank
 from kernel_cases import encoded, run_every_kernel
+from ranks import MOST_RANKS
 from schedules import CPU, schedule
 from torch.distributed.device_mesh import DeviceMesh
 from workloads import all_six, ddp_gradients, hot_paths
@@ -26,7 +28,6 @@ from msamp._kernels import backends, codec
 
 GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 each_device = pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=GPU)])
-MOST_RANKS = 4
 
 
 def on_the_reference():
@@ -245,3 +246,52 @@ def capturing(device):
 @each_device
 def test_training_refuses_graph_capture_and_goes_on(ranks, kind):
     ranks(nodes=(0, 1)).run(_captured, kind)
+
+
+@each_device
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_training_with_low_bit_adam_has_the_cpus_bits(kind, dtype):
+    def trained(device):
+        shapes = enumerate([(300, 77), (5,), (4096,)])
+        weights = [normal(*shape, seed=seed).to(device, dtype) for seed, shape in shapes]
+        optimizer = msamp.optim.LBAdamW(weights)
+        for step in range(3):
+            for weight in weights:
+                weight.grad = normal(*weight.shape, seed=10 + step).to(device, dtype)
+            with host_never_waits(torch.device(device)):
+                optimizer.step()
+        return weights
+
+    with on_the_reference():
+        expected = trained("cpu")
+    assert_all_same(trained(kind), expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "compiled"),
+    [("cpu", False), *(pytest.param("cuda", each, marks=GPU) for each in (False, True))],
+)
+@pytest.mark.parametrize(
+    ("dtype", "rows", "inputs", "outputs"),
+    [(torch.float32, 35, 100, 50), (torch.bfloat16, 256, 512, 384), (torch.float16, 64, 128, 96)],
+    ids=str,
+)
+def test_training_with_fp8_matmuls_is_close_to_exact(kind, compiled, dtype, rows, inputs, outputs):
+    def results(layer, device, dtype):
+        x = normal(rows, inputs).to(device, dtype).requires_grad_()
+        gradient = normal(rows, outputs, seed=1).to(device, dtype)
+        with host_never_waits(CPU if compiled else x.device):  # Compiling times its kernels.
+            output = layer(x)
+            found = output, *torch.autograd.grad(output, [x, layer.weight], gradient)
+        return [each.cpu() for each in found]
+
+    if kind == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs FP8 matmuls")
+    torch.manual_seed(0)
+    exact = torch.nn.Linear(inputs, outputs)
+    layer = msamp.nn.LinearReplacer.replace(copy.deepcopy(exact), gemm="auto" if compiled else True)
+    if compiled:
+        layer.compile(fullgraph=True, dynamic=False)
+    got = results(layer.to(kind, dtype), kind, dtype)
+    for found in map(error, got, results(exact, "cpu", torch.float32)):
+        assert 0.02 < found < 0.07

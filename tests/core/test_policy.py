@@ -122,7 +122,7 @@ def _sharded(generation, **options):
 def _by_hand():
     """The inner units cannot know what they are in the whole model."""
     model = runs.gpt()
-    options = {"device_id": runs.CPU, "use_orig_params": False}
+    options = {"device_id": runs.DEVICE, "use_orig_params": False}
     model.head = FP8FullyShardedDataParallel(model.head, **options)
     model.blocks[1] = FP8FullyShardedDataParallel(model.blocks[1], **options)
     return FP8FullyShardedDataParallel(model, exclude_traffic="1.up.*", **options)

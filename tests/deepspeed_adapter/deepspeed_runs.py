@@ -7,6 +7,7 @@ import os
 import torch
 import torch.distributed as dist
 from checks import assert_replicated, normal, without_tables
+from devices import DEVICE
 from torch import nn
 
 import msamp
@@ -16,7 +17,7 @@ WIDTH = 96
 
 @functools.cache
 def _imported():
-    os.environ.setdefault("DS_ACCELERATOR", "cpu")
+    os.environ.setdefault("DS_ACCELERATOR", DEVICE.type)
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It compiles for minutes.
@@ -34,7 +35,7 @@ def deepspeed():
         groups._EXPERT_PARALLEL_GROUP.clear()
         groups._EXPERT_DATA_PARALLEL_GROUP.clear()
     groups.mpu = None
-    module.init_distributed("gloo")
+    module.init_distributed()
     return module
 
 
@@ -97,7 +98,7 @@ def build(settings, model=Model, optimizer=None, seed=0):
 
 def batch(step, micro=0):
     seed = 1000 * step + 10 * micro + dist.get_rank()
-    return (normal(32, seed=seed).abs() * 1000).long() % 101
+    return (normal(32, seed=seed).abs() * 1000).long().to(DEVICE) % 101
 
 
 def train(engine, steps=1, before_step=None, loss_factor=1.0):
@@ -145,7 +146,7 @@ def masters(engine):
 
 
 def flat(tensors):
-    return torch.cat([tensor.flatten().float() for tensor in tensors.values()])
+    return torch.cat([tensor.flatten().float().cpu() for tensor in tensors.values()])
 
 
 def assert_replicas_agree(engine):

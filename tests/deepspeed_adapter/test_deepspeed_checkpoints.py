@@ -27,7 +27,7 @@ def _resume(folder, stage, level, options):
 
         saved = get_fp32_state_dict_from_zero_checkpoint(folder)
         for name, master in runs.masters(first).items():
-            assert_same_bits(saved[name].detach(), master)
+            assert_same_bits(saved[name].detach(), master.cpu())
     train(second, 2)
     assert_same_bits(flat(runs.masters(second)), flat(runs.masters(unbroken)))
     assert_same_bits(flat(runs.weights(second)), flat(runs.weights(unbroken)))

@@ -44,7 +44,7 @@ def _tensor_parallel(stage, level):
     model = _TensorParallel(tp)
     engine, *_ = module.initialize(model=model, mpu=mpu, config=settings)
     for step in range(10):
-        engine.backward(engine(normal(32, 96, seed=2 * step + dp.rank())))
+        engine.backward(engine(normal(32, 96, seed=2 * step + dp.rank()).to(engine.device)))
         engine.step()
     assert runs.share_sent("gradients") < 0.3
     assert_replicated(torch.cat([model.norm.weight, model.norm.bias]), tp)

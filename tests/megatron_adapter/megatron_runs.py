@@ -6,7 +6,8 @@ import warnings
 import torch
 import torch.distributed as dist
 from checks import assert_replicated
-from megatron_workloads import on_a_cpu
+from devices import DEVICE, ON_GPU
+from megatron_workloads import model_parallel
 
 with warnings.catch_warnings(action="ignore"):  # It names each accelerator library that is missing.
     from megatron.core import parallel_state
@@ -29,7 +30,9 @@ OVERLAPPED = SHARDED | {"overlap_grad_reduce": True, "overlap_param_gather": Tru
 
 
 def layout(tp=1, pp=1, **settings):
-    return on_a_cpu(tensor_model_parallel_size=tp, pipeline_model_parallel_size=pp, **settings)
+    return model_parallel(
+        ON_GPU, tensor_model_parallel_size=tp, pipeline_model_parallel_size=pp, **settings
+    )
 
 
 def gpt(dtype=torch.float32, seed=0, positions="learned_absolute", tied=True, **settings):
@@ -59,7 +62,7 @@ def gpt(dtype=torch.float32, seed=0, positions="learned_absolute", tied=True, **
         post_process=parallel_state.is_pipeline_last_stage(),
         share_embeddings_and_output_weights=tied,
         position_embedding_type=positions,
-    ).to(dtype)
+    ).to(DEVICE, dtype)
 
 
 def batch(step=0):
@@ -67,7 +70,7 @@ def batch(step=0):
     seed = 100 * step + parallel_state.get_data_parallel_rank()
     generator = torch.Generator().manual_seed(seed)
     tokens = torch.randint(VOCABULARY // 4, (BATCH, SEQUENCE), generator=generator) * 4
-    return tokens, torch.arange(SEQUENCE).expand(BATCH, -1), tokens + 1
+    return [t.to(DEVICE) for t in (tokens, torch.arange(SEQUENCE).expand(BATCH, -1), tokens + 1)]
 
 
 class Run:

@@ -73,7 +73,7 @@ def test_a_pipeline_changes_only_its_model_and_needs_one_recipe(ranks):
 
 
 def _refusals():
-    with workloads.on_a_cpu(expert_model_parallel_size=2):
+    with workloads.model_parallel(expert_model_parallel_size=2):
         (model,) = workloads.chunks_of(torch.float32, ALL_TO_ALL)
         with pytest.raises(TypeError, match=r"msamp_megatron\.enable_fp8"):
             msamp.enable(model)

@@ -1,0 +1,17 @@
+"""Where the ranks of a test train. `TEST_DEVICE=cuda` moves them to GPUs and NCCL."""
+
+import os
+
+import torch
+
+DEVICE = torch.device(os.environ.get("TEST_DEVICE", "cpu"))
+ON_GPU = DEVICE.type == "cuda"
+BACKEND = "cpu:gloo,cuda:nccl" if ON_GPU else "gloo"
+
+
+def take_a_gpu(rank, ranks):
+    """Ranks share one if they must. Call it after the launcher's variables are set."""
+    from msamp._bench import launch
+
+    index = launch.gpu_of(rank, ranks).index
+    os.environ.update(LOCAL_RANK=str(index), MSAMP_COMPRESS="1")
