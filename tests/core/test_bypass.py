@@ -41,7 +41,9 @@ def uncompressed(reason):
             yield kinds
         return
     topology = Topology.of([0] * dist.get_world_size(), rank, nvlinked=True)
-    with schedule("collectives", topology=topology, transport=Watched(dist.group.WORLD, runs.DEVICE)):
+    with schedule(
+        "collectives", topology=topology, transport=Watched(dist.group.WORLD, runs.DEVICE)
+    ):
         yield kinds
 
 

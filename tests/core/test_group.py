@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from checks import TWO_ROUNDINGS, assert_replicated, assert_same_bits, error, normal, of_each_rank
 from torch.distributed import ReduceOp
+from torch.distributed.device_mesh import DeviceMesh
 
 import msamp
 from msamp._engine import channel
@@ -188,3 +189,14 @@ def _no_tensors():
 
 def test_a_call_with_no_tensors_sends_nothing(ranks):
     ranks(2).run(_no_tensors)
+
+
+def _group_in_a_mesh():
+    group = FP8Group(None)
+    with pytest.raises(TypeError, match=r"ColwiseParallel.*msamp\.distributed\.tensor_parallel"):
+        DeviceMesh.from_group(group, "cpu")
+    assert group.group_name == dist.group.WORLD.group_name
+
+
+def test_an_fp8_group_in_a_device_mesh_is_refused(ranks):
+    ranks(2).run(_group_in_a_mesh)
