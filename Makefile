@@ -31,7 +31,7 @@ soak: $(VENV)/.tox
 GPU_TESTS = gpu-check-kernels gpu-check-collectives gpu-check-training
 ON_GPU = PYTHONPATH=$(CURDIR)/$(CORE)/src:$$PYTHONPATH timeout 470 $(PYTHON)
 
-gpu-check: $(GPU_TESTS) gpu-check-kernel-speed gpu-check-host-speed
+gpu-check: $(GPU_TESTS) gpu-check-kernel-speed gpu-check-host-speed gpu-check-training-speed
 
 $(GPU_TESTS): gpu-check-%: has-gpu
 	$(ON_GPU) -m pytest tests/core/test_gpu.py -m gpu -k test_$* -rs --durations=0
@@ -41,6 +41,9 @@ gpu-check-kernel-speed: has-gpu
 
 gpu-check-host-speed: has-gpu
 	$(ON_GPU) benchmarks/gpu_host.py
+
+gpu-check-training-speed: has-gpu
+	$(ON_GPU) benchmarks/gpu_training.py
 
 has-gpu:
 	@$(PYTHON) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "gpu-check needs a GPU, and a torch that was built for it")'

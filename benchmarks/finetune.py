@@ -29,10 +29,10 @@ METHODS = {
 
 def train(task, method, args):
     """Return the seconds so far and the held-out loss, at every few steps."""
-    torch.manual_seed(0)
+    torch.manual_seed(args.seed)
     METHODS[method](model := DistributedDataParallel(task.model()))
     optimizer = torch.optim.AdamW(model.parameters(), task.lr, betas=(0.9, 0.95), fused=True)
-    order, seconds = torch.Generator().manual_seed(dist.get_rank()), 0.0
+    order, seconds = torch.Generator().manual_seed(1000 * args.seed + dist.get_rank()), 0.0
     curve = [(seconds, held_out_loss(task, model))]
     for index in range(args.steps):
         optimizer.param_groups[0]["lr"] = task.learning_rate(index, args.steps)
@@ -66,6 +66,7 @@ def main():
     parser.add_argument("--model", choices=TASKS, default="distilgpt2")
     parser.add_argument("--steps", type=int, default=16)
     parser.add_argument("--batch", type=int, default=8, help="sequences of 64 tokens on each rank")
+    parser.add_argument("--seed", type=int, default=100, help="0 to 2 are for designing")
     parser.add_argument("--plot", metavar="FILE")
     args = parser.parse_args()
     if (launch.launched_ranks() or 1) < 2:

@@ -107,7 +107,9 @@ def test_each_test_of_the_gpu_check_is_in_one_of_its_parts():
     assert {f"gpu-check-{part}" for part in parts} == set(targets.split())
 
 
-@pytest.mark.parametrize(("script", "lines"), [("gpu_kernels", 27), ("gpu_host", 7)])
+@pytest.mark.parametrize(
+    ("script", "lines"), [("gpu_kernels", 27), ("gpu_host", 7), ("gpu_training", 4)]
+)
 def test_the_gpu_checks_benchmarks_run_on_the_cpu(monkeypatch, script, lines):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert len(python(f"benchmarks/{script}.py").splitlines()) == lines
