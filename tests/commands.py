@@ -14,9 +14,8 @@ from pathlib import Path
 from subprocess import PIPE
 
 import pytest
-import torch
 from devices import ON_GPU, take_a_gpu
-from ranks import forking
+from ranks import forking, keep_light
 from torch.distributed import TCPStore
 
 ROOT = Path(__file__).parents[1]
@@ -69,7 +68,7 @@ def _as_rank(rank, ranks, port, out, log, argv):
         take_a_gpu(rank, ranks)
     else:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    torch.set_num_threads(1)
+    keep_light()
     for descriptor, path in ((1, out), (2, log)):
         os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), descriptor)
     sys.argv, sys.path[:0] = argv, [str(Path(argv[0]).parent)]

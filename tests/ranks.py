@@ -41,6 +41,12 @@ def forking():
     return context
 
 
+def keep_light():
+    """Call it first in a forked rank."""
+    torch.set_num_threads(1)
+    gc.freeze()  # Or each collection spends half a second on what was preloaded.
+
+
 class RankError(AssertionError):
     pass
 
@@ -57,7 +63,7 @@ def _loads(data):
 
 def _serve(pipe):
     faulthandler.enable()
-    torch.set_num_threads(1)
+    keep_light()
     with contextlib.suppress(EOFError):
         while True:
             request = pipe.recv_bytes()
