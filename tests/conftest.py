@@ -1,5 +1,15 @@
+import contextlib
+import os
+import sys
+
 import pytest
 from ranks import Pool
+
+# With more threads than cores, Gloo's thread preempts the one that holds its lock, and then spins
+# for a tick. Batch scheduling stops that, and every process that a test starts inherits it.
+if sys.platform == "linux":
+    with contextlib.suppress(OSError):  # Some sandboxes refuse it.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 @pytest.fixture(scope="session")

@@ -154,7 +154,9 @@ def _peak_growth():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("nodes", [(0, 0), (0, 0, 1, 1)], ids=["2", "2x2"])
+@pytest.mark.parametrize(
+    "nodes", [(0, 0), pytest.param((0, 0, 1, 1), marks=pytest.mark.soak)], ids=["2", "2x2"]
+)
 def test_a_gibibyte_takes_at_most_64_mib_of_scratch(ranks, nodes):
     ranks.close()  # Scratch that earlier tests left in the pool would not count.
     assert max(ranks(nodes=nodes).run(_peak_growth)) <= 64 << 20

@@ -130,21 +130,25 @@ def test_an_ambiguous_or_huge_number_gets_a_message(read, texts, message):
             read(text)
 
 
-def test_bench_times_everything_in_the_launchers_group():
-    options = "--json", "--sizes", "4099", "--repeats", "1", "--format", "e2m1"
+def bench(*options):
+    options = "--json", "--sizes", "4099", "--repeats", "1", "--format", "e2m1", *options
     report = json.loads(command("bench", *options, ranks=2))
-    results = {result["name"]: result for result in report["results"]}
-    others = ["tensor_dist", "ddp", "ddp, 4 MiB buckets"]
-    assert list(results) == [
-        "encode",
-        "decode",
-        "adam",
-        "adam, two bytes",
-        *races.COLLECTIVES,
-        *others,
-    ]
-    assert all(results[name]["speedup"].keys() == {"fp32", "bf16"} for name in races.COLLECTIVES)
+    return {result["name"]: result for result in report["results"]}
+
+
+def test_bench_times_each_collective_in_the_launchers_group():
+    results = bench("--only", *races.COLLECTIVES)
+    assert list(results) == list(races.COLLECTIVES)
+    assert all(result["speedup"].keys() == {"fp32", "bf16"} for result in results.values())
     assert 0.12 < results["all_reduce"]["error"] < 0.16
+
+
+@pytest.mark.soak
+def test_bench_times_everything_unless_told_otherwise():
+    results = bench()
+    kernels = ["encode", "decode", "adam", "adam, two bytes"]
+    others = ["tensor_dist", "ddp", "ddp, 4 MiB buckets"]
+    assert list(results) == [*kernels, *races.COLLECTIVES, *others]
     assert "PowerSGD" in results["ddp"]["speedup"]
     assert round(results["ddp"]["numel"] / 1e6) == 13
 

@@ -63,11 +63,11 @@ def test_all_256_codes_decode_as_in_ml_dtypes(backend, format, dtype):
     assert_same_bits(out, torch.from_numpy(expected).to(dtype), finite=False)
 
 
-@pytest.mark.timeout(900)  # Triton's interpreter takes minutes on a busy machine.
-def test_back_ends_agree_bit_for_bit(backend, use_backend):
+@pytest.mark.parametrize("rounds", [1, pytest.param(4, marks=pytest.mark.soak)])
+def test_back_ends_agree_bit_for_bit(backend, use_backend, rounds):
     if backend == "torch":
         pytest.skip("the reference itself")
-    for case in range(60 if backend == "triton" else 400):
+    for case in range(rounds * (16 if backend == "triton" else 100)):
         use_backend(backend)
         results = run_every_kernel(case)
         use_backend("torch")

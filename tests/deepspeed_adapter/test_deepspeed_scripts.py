@@ -21,6 +21,7 @@ def test_the_trainer_example_learns_with_only_the_flag(tmp_path):
     assert 0 < error(after[name], before[name].to(after[name].dtype)) < 0.05
 
 
+@pytest.mark.soak
 def test_the_convergence_benchmark_tells_o3_from_the_damaged_control():
     options = "--steps=30", "--seeds=1", "--only", "O3, ZeRO 2", "damaged control"
     printed = script("benchmarks/convergence.py", *options)
