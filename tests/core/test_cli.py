@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
-from commands import python
+from commands import python, script
 
 from msamp._bench import gpt, races
 from msamp._cli import advice, arguments, doctor, main
@@ -17,20 +17,16 @@ from msamp._cli import advice, arguments, doctor, main
 TEXT = "Naïve [bold]markup[/bold] stays text.\n" * 40
 
 
-def command(*words, ranks=None):
-    return python("-m", "msamp", *words, ranks=ranks)
-
-
 def row(table, name):
     (line,) = (line for line in table.splitlines() if name in line)
     return [float(number) for number in re.findall(r"\d+\.\d+", line)]
 
 
-@pytest.mark.parametrize("launched", [False, True], ids=["local ranks", "torchrun"])
+@pytest.mark.parametrize("launched", [False, True], ids=["local ranks", "launched"])
 def test_the_demo_trains_and_compares(tmp_path, launched):
     (path := tmp_path / "my [notes].txt").write_text(TEXT)
     options = ["--format", "INT8"] if launched else ["--text", path]
-    table = command("demo", "--steps", "8", *options, ranks=2 * launched)
+    table = (script if launched else python)("-m", "msamp", "demo", "--steps", "8", *options)
     exact, fp8 = row(table, "held-out loss")
     assert exact < 5
     assert fp8 == pytest.approx(exact, rel=0.01)
@@ -132,7 +128,7 @@ def test_an_ambiguous_or_huge_number_gets_a_message(read, texts, message):
 
 def bench(*options):
     options = "--json", "--sizes", "4099", "--repeats", "1", "--format", "e2m1", *options
-    report = json.loads(command("bench", *options, ranks=2))
+    report = json.loads(script("-m", "msamp", "bench", *options))
     return {result["name"]: result for result in report["results"]}
 
 
@@ -176,7 +172,7 @@ def test_doctor_finds_ms_amps_own_package(tmp_path, monkeypatch, capsys):
 
 
 def test_doctor_gives_a_verdict_on_each_collective_under_a_launcher():
-    out = command("doctor", "--sizes", "2Ki", "--repeats", "1", ranks=2)
+    out = python("-m", "msamp", "doctor", "--sizes", "2Ki", "--repeats", "1", ranks=2)
     assert re.search(r"link inside a node +[\d.]+ Gbit/s", out)
     assert "MSAMP_COMPRESS" not in out
     assert re.search(r"(?s)int8 [\d.]+x.*e2m1\s[\d.]+x.*Recommended: ", out)

@@ -147,6 +147,7 @@ def _training():
     return error(moved, exact), losses, exact_losses
 
 
+@pytest.mark.soak
 def test_200_steps_on_two_nodes_track_the_exact_run(ranks):
     distance, losses, exact_losses = ranks(nodes=(0, 0, 1, 1)).run(_training)[0]
     print(distance, losses)

@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from checks import assert_same_bits, normal
-from commands import ROOT, python
+from commands import ROOT, python, script
 from workloads import all_six, ddp_gradients, hot_paths
 
 import msamp
@@ -30,10 +30,10 @@ from msamp.ddp import FP8HookState, fp8_compress_hook
 )
 def test_every_kernel_compiles_with_wide_loads_and_no_spills(capability):
     pytest.importorskip("triton")
-    script = Path(__file__).with_name("compile_kernels.py")
+    compiler = Path(__file__).with_name("compile_kernels.py")
     env = os.environ | {"TRITON_INTERPRET": "0"}
     report = json.loads(
-        subprocess.check_output([sys.executable, script, str(capability)], env=env, timeout=280)
+        subprocess.check_output([sys.executable, compiler, str(capability)], env=env, timeout=280)
     )
     assert len(report) == 21
     for name, kernel in report.items():
@@ -107,9 +107,11 @@ def test_each_test_of_the_gpu_check_is_in_one_of_its_parts():
     assert {f"gpu-check-{part}" for part in parts} == set(targets.split())
 
 
-@pytest.mark.parametrize(
-    ("script", "lines"), [("gpu_kernels", 27), ("gpu_host", 7), ("gpu_training", 4)]
-)
-def test_the_gpu_checks_benchmarks_run_on_the_cpu(monkeypatch, script, lines):
+@pytest.mark.parametrize(("name", "lines"), [("gpu_kernels", 27), ("gpu_training", 4)])
+def test_the_gpu_checks_benchmarks_run_on_the_cpu(name, lines):
+    assert len(script(f"benchmarks/{name}.py", ranks=1).splitlines()) == lines
+
+
+def test_its_benchmark_of_the_host_starts_its_own_ranks(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert len(python(f"benchmarks/{script}.py").splitlines()) == lines
+    assert len(python("benchmarks/gpu_host.py").splitlines()) == 7

@@ -37,7 +37,6 @@ def test_training_tracks_stock_with_most_bytes_compressed(ranks, size, name, opt
     ranks(size).run(_meets_the_bounds, name, options)
 
 
-@pytest.mark.soak
 def test_the_link_carries_half_the_bytes():
     assert_half_the_bytes_on_the_link("deepspeed", 2)
 

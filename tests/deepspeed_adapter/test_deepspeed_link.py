@@ -5,7 +5,7 @@ from commands import behind_a_link
 
 
 def test_the_link_carries_the_promised_share_and_what_stats_says():
-    options = "--stages 0 1 2 3 --width 768 --layers 2 --steps 1 --warm-up 1"
+    options = "--stages 0 1 2 3 --width 768 --layers 2 --steps 3 --warm-up 1"
     results = behind_a_link("2", "benchmarks/deepspeed_step.py", *options.split())
     for result, limit in zip(results, (0.55, 0.40, 0.40, 0.55), strict=True):
         assert result["share_of_bytes"] <= limit

@@ -43,7 +43,6 @@ def test_training_tracks_stock_with_most_bytes_compressed(ranks, case):
     ranks(CASES[case][0]).run(_meets_the_bounds, CASES[case][1])
 
 
-@pytest.mark.soak
 def test_the_link_carries_half_the_bytes():
     assert_half_the_bytes_on_the_link("megatron", 2)
 
