@@ -86,7 +86,8 @@ def with_new_scales(
 ) -> Any:
     """Return the numbers to round, and their scales. `rotated` is that of `sum_rows`, or None."""
     amax = block_amaxes(real)
-    moderate = amax <= _LARGE - float16 * (_LARGE - _LARGE_FLOAT16)
+    # The tensor comes first: Triton 3.8's interpreter fails on a constexpr minus a tensor.
+    moderate = amax <= float16 * (_LARGE_FLOAT16 - _LARGE) + _LARGE
     if MANTISSA_BITS == INT8:
         rotates = moderate & ~may_hold_a_zero_run(real)
         real = tl.where(rotates, rotate(real), real)
