@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import sys
 
@@ -10,6 +11,10 @@ from ranks import Pool
 if sys.platform == "linux":
     with contextlib.suppress(OSError):  # Some sandboxes refuse it.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # As in `ranks.keep_light`.
 
 
 @pytest.fixture(scope="session")
