@@ -23,8 +23,12 @@ from torch.distributed import TCPStore
 ROOT = Path(__file__).parents[1]
 SLOW_LINK = ROOT / "benchmarks/slow-link"
 TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
-STAND_IN = "echo 0 > /proc/sys/net/ipv4/tcp_early_retrans; echo $$; sleep 300; exit"
-"""Holds a rank's place in its private network, where TCP is told not to resend to a busy peer."""
+STAND_IN = """
+cd /proc/sys/net/ipv4 && echo 0 > tcp_sack && echo 300 > tcp_reordering
+echo $$; sleep 300; exit
+"""
+"""Holds a rank's place in its private network. The link loses nothing, but packets from two cores
+overtake each other, and what TCP then sent again would be counted."""
 
 
 def python(*words, ranks=None):

@@ -15,7 +15,7 @@ jobs:
       fail-fast: false
       matrix:
         # A job for each: together their copies of torch would fill a runner's disk.
-        env: [lint, types, core, sanitize, deepspeed, megatron]
+        env: [lint, types, core, kernels, sanitize, deepspeed, megatron]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
