@@ -17,6 +17,10 @@ def pytest_collection_finish():
     gc.freeze()  # As in `ranks.keep_light`.
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Or Triton's bindings report leaks at exit.
+
+
 @pytest.fixture(scope="session")
 def ranks():
     pool = Pool()
