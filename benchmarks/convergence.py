@@ -16,7 +16,7 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
-from convergence_tasks import TASKS, Task, held_out_loss
+from convergence_tasks import TASKS, Task, batch_order, held_out_loss
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -149,7 +149,7 @@ def train(task: Task, method: str, optimizer: str, seed: int, steps: int) -> dic
     msamp.reset_stats()
     optimize = partial(OPTIMIZERS[optimizer], lr=task.lr)
     wrapped, optimizers, step = METHODS[method](task.model(), optimize)
-    order = torch.Generator().manual_seed(1000 * seed + dist.get_rank())
+    order = batch_order(seed)
     curve = {} if steps else {0: held_out_loss(task, wrapped)}
     for index in range(steps):
         for group in (group for each in optimizers for group in each.param_groups):

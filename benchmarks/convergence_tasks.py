@@ -31,6 +31,11 @@ class Task:
         return self.lr * min((index + 1) / self.warm_up, 1 - index / steps)
 
 
+def batch_order(seed: int) -> torch.Generator:
+    """What draws this rank's batches."""
+    return torch.Generator().manual_seed(1000 * seed + dist.get_rank())
+
+
 @torch.no_grad()
 def held_out_loss(task: Task, model: nn.Module) -> float:
     loss = model(task.held_out[dist.get_rank() :: dist.get_world_size()])

@@ -11,7 +11,7 @@ import time
 
 import torch
 import torch.distributed as dist
-from convergence_tasks import TASKS, held_out_loss
+from convergence_tasks import TASKS, batch_order, held_out_loss
 from torch.nn.parallel import DistributedDataParallel
 
 import msamp
@@ -32,7 +32,7 @@ def train(task, method, args):
     torch.manual_seed(args.seed)
     METHODS[method](model := DistributedDataParallel(task.model()))
     optimizer = torch.optim.AdamW(model.parameters(), task.lr, betas=(0.9, 0.95), fused=True)
-    order, seconds = torch.Generator().manual_seed(1000 * args.seed + dist.get_rank()), 0.0
+    order, seconds = batch_order(args.seed), 0.0
     curve = [(seconds, held_out_loss(task, model))]
     for index in range(args.steps):
         optimizer.param_groups[0]["lr"] = task.learning_rate(index, args.steps)
