@@ -12,9 +12,9 @@ import torch
 from convergence_tasks import distilgpt2
 from torch import Tensor
 
-import msamp
 from msamp import Recipe
 from msamp._formats import Codec
+from msamp._kernels import codec
 
 RANKS = 8
 BLOCK_SIZES = {"e5m2": [128], "e4m3": [32, 128], "int8": [32, 128], "e2m1": [16, 32, 128]}
@@ -22,7 +22,12 @@ RECIPES = [Recipe(format, size) for format, sizes in BLOCK_SIZES.items() for siz
 
 
 def rounded(values: Tensor, recipe: Recipe | None) -> Tensor:
-    return msamp.quantize(values, recipe).float() if recipe else values.bfloat16().float()
+    if recipe is None:
+        return values.bfloat16().float()
+    wire = Codec.of(recipe, RANKS)
+    coded = codec.empty(len(values), wire.format, wire.block_size, values.device)
+    codec.encode(values, coded)
+    return codec.decoded(coded, numel=len(values))
 
 
 def errors() -> dict[Recipe | None, float]:

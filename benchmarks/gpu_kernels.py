@@ -58,7 +58,7 @@ def codec_cases(layout: Codec, numel: int, device: torch.device) -> Iterator[Cas
 
 def cases(numel: int, device: torch.device) -> Iterator[Case]:
     for name in ("e4m3", "int8", "e2m1"):
-        layout = Codec(FORMATS[name], FORMATS[name].block_size)
+        layout = Codec.on_the_wire(name, FORMATS[name].block_size)
         yield from ((f"{name} {case}", *rest) for case, *rest in codec_cases(layout, numel, device))
     weight, gradient = torch.randn(2, numel, dtype=torch.bfloat16, device=device)
     state = [moments.zeros(numel, dtype, device) for dtype in (torch.uint8, torch.float16)]

@@ -47,25 +47,43 @@ inline float moment_scale(uint32_t amax, float floor) {
   return Scalar::floats((least - top + Scalar::bits(1.0f) + 0x007FFFFFu) & kInfinityBits);
 }
 
-// Gives a block of `values` its scale, and returns what they are multiplied by to be stored. With
-// inf or NaN among them, both are NaN.
-template <class L, class T>
-inline float rescale(const float* values, int64_t count, float floor, float* scale) {
-  const uint32_t amax = amax_bits<L>(values, count);
-  *scale = amax < kInfinityBits ? moment_scale<T>(amax, floor) : Scalar::floats(kNanBits);
-  return 1.0f / *scale / Stored<T>::kUnit;
+// Gives a block its scale, and returns what its values are multiplied by to be stored. With inf or
+// NaN among them, both are NaN.
+template <class T>
+inline float rescale(uint32_t amax, float floor, float* scale) {
+  if (amax >= kInfinityBits) return *scale = Scalar::floats(kNanBits);
+  *scale = moment_scale<T>(amax, floor);
+  return Scalar::floats((254u << 23) - Scalar::bits(*scale)) / Stored<T>::kUnit;
 }
 
-// Stores `dithered(lanes, i)`, which has random bits added below the last one that T keeps.
-template <class L, class T, class Dithered>
-inline void store_block(T* codes, int64_t count, float factor, Dithered dithered) {
-  if (factor != factor) {
-    std::memset(static_cast<void*>(codes), 0, count * sizeof(T));
-    return;
+// Calls `body(lanes, i)` as `for_lanes` does, and returns the largest of the bits that it returns.
+template <class L, class Count, class Body>
+inline uint32_t largest_over(Count count, Body body) {
+  auto largest = L::splat(0);
+  const int64_t whole = count & -int64_t{L::kWidth};
+  for (int64_t i = 0; i < whole; i += L::kWidth) largest = L::max(largest, body(L{}, i));
+  uint32_t found = L::largest(largest);
+  for (int64_t i = whole; i < count; ++i) found = Scalar::max(found, body(Scalar{}, i));
+  return found;
+}
+
+// What stands in for a second moment of zero in a block of them, as bits.
+template <class L, class S>
+inline uint32_t top_of(const S* second, int64_t count) {
+  if constexpr (kScaled<S>) {
+    return Scalar::bits(0x1p15f);
+  } else {
+    const uint32_t top = amax_bits<L>(second, count);
+    return top ? top : Scalar::bits(1.0f);
   }
-  for_lanes<L>(count, [=](auto lanes, int64_t i) {
-    lanes.store_toward_zero(codes + i, dithered(lanes, i));
-  });
+}
+
+// The unit of the first moment, from the second as it is stored in S.
+template <class S, class V>
+inline typename V::U unit_bits(typename V::F second, uint32_t top) {
+  const auto own = kScaled<S> ? V::bits(second) : V::bits(second) & ~kSignBit;
+  const auto bits = own == 0 ? V::splat(top) : own;
+  return (kScaled<S> ? bits : (bits >> 1) + (Scalar::bits(1.0f) >> 1)) & kInfinityBits;
 }
 
 // A value's random bits are one hash for its block plus its entry here.
@@ -82,6 +100,12 @@ inline void store_parameter(P* to, typename V::F value, typename V::U random) {
   if constexpr (std::is_same_v<P, BFloat16>) {
     const auto dithered = V::floats(V::bits(value) + (random & 0xFFFFu));
     V::store_toward_zero(to, value == value ? dithered : value);
+  } else if constexpr (std::is_same_v<P, Float16>) {
+    const auto magnitude = V::bits(value) & ~kSignBit, normal = V::splat(Float16::kMinNormalBits);
+    const auto lift = V::floats(magnitude < normal ? normal : V::splat(0));
+    const auto dithered = (V::bits(V::floats(magnitude) + lift) + (random & 0x1FFFu)) & ~0x1FFFu;
+    const auto rounded = V::bits(V::floats(dithered) - lift) | (V::bits(value) & kSignBit);
+    V::store(to, value == value ? V::floats(rounded) : value);
   } else {
     V::store(to, value);
   }
@@ -90,10 +114,11 @@ inline void store_parameter(P* to, typename V::F value, typename V::U random) {
 // Steps the `count` values of the block that starts at `at`. P, M and S are the types of the
 // parameter and the two moments.
 //
-// The parameter is updated from moments that are not yet rounded. Storing them comes last, since it
-// needs their largest values.
-template <class L, class P, class M, class S>
-inline void adam_block(const AdamJob& job, const float* gradient, int64_t at, int64_t count) {
+// The parameter is updated from moments that are not yet rounded. Each is stored once its largest
+// value is known, and the first moment last, since its unit comes from the second.
+template <class L, class P, class M, class S, class Count>
+[[gnu::flatten]] inline void adam_block(const AdamJob& job, const float* gradient, int64_t at,
+                                        Count count) {
   alignas(64) float averages[kMomentBlock], roots[kMomentBlock];
   const AdamFactors by = job.factors;
   const int64_t block = at / kMomentBlock;
@@ -109,43 +134,52 @@ inline void adam_block(const AdamJob& job, const float* gradient, int64_t at, in
     return lanes.load(kRandomOffsets.of + i) + hash;
   };
 
-  for_lanes<L>(count, [&](auto lanes, int64_t i) {
+  uint32_t top = kScaled<M> ? top_of<L>(second, count) : 0;
+  const uint32_t largest_root = largest_over<L>(count, [&](auto lanes, int64_t i) {
     auto g = lanes.load(gradient + i), m = lanes.load(first + i), v = lanes.load(second + i);
     if (by.l2 != 0.0f) g = g + lanes.load(parameter + i) * by.l2;
+    if constexpr (kScaled<M>) m = m * lanes.floats(unit_bits<S, decltype(lanes)>(v, top));
     m = m * keep1 + g * by.gain1;
     v = (kScaled<S> ? v * v : v) * keep2 + g * by.gain2 * g;
     lanes.store(averages + i, m);
-    lanes.store(roots + i, lanes.sqrt(v));
+    const auto root = lanes.sqrt(v);
+    lanes.store(roots + i, root);
     if constexpr (!kScaled<M>) lanes.store(first + i, m);
     if constexpr (!kScaled<S>) lanes.store(second + i, v);
+    return lanes.bits(root) & ~kSignBit;
   });
 
-  // Found early, so that the wait for them overlaps with the divisions.
-  const float first_factor =
-      kScaled<M> ? rescale<L, M>(averages, count, kAverageScaleFloor, job.exp_avg.scales + block)
-                 : 1.0f;
   const float root_factor =
-      kScaled<S> ? rescale<L, S>(roots, count, kRootScaleFloor, job.exp_avg_sq.scales + block)
-                 : 1.0f;
-
-  for_lanes<L>(count, [&](auto lanes, int64_t i) {
+      kScaled<S> ? rescale<S>(largest_root, kRootScaleFloor, job.exp_avg_sq.scales + block) : 1.0f;
+  top = kScaled<M> ? top_of<L>(second, count) : 0;
+  const uint32_t unless_nan = root_factor == root_factor ? ~0u : 0;
+  const uint32_t largest_ratio = largest_over<L>(count, [&](auto lanes, int64_t i) {
     const auto update = lanes.load(averages + i) * by.step_size / (lanes.load(roots + i) + by.eps);
     const auto updated = lanes.load(parameter + i) * by.decay - update;
     store_parameter<decltype(lanes)>(parameter + i, updated, random(lanes, i));
+    decltype(lanes.load(roots)) stored;
+    if constexpr (kScaled<S>) {
+      const auto root = lanes.bits(lanes.load(roots + i) * root_factor) & unless_nan;
+      const auto noise = random(lanes, i) >> (32 - Stored<S>::Fmt::kDroppedBits);
+      const auto floored = lanes.max(root, lanes.splat(Stored<S>::Fmt::kMinNormalBits));
+      stored = lanes.floats(root == 0 ? root : floored + noise);
+      lanes.store_toward_zero(second + i, stored);
+    } else {
+      stored = lanes.load(second + i);
+    }
+    const auto reciprocal = (254u << 23) - unit_bits<S, decltype(lanes)>(stored, top);
+    const auto ratio = lanes.load(averages + i) * lanes.floats(reciprocal);
+    lanes.store(averages + i, ratio);
+    return lanes.bits(ratio) & ~kSignBit;
   });
 
   if constexpr (kScaled<M>) {
-    store_block<L>(first, count, first_factor, [&](auto lanes, int64_t i) {
+    const float factor = rescale<M>(largest_ratio, kAverageScaleFloor, job.exp_avg.scales + block);
+    if (factor != factor) return void(std::memset(static_cast<void*>(first), 0, count * sizeof(M)));
+    for_lanes<L>(count, [&](auto lanes, int64_t i) {
       const auto noise = random(lanes, i) & ((1u << Stored<M>::Fmt::kDroppedBits) - 1);
-      return lanes.floats(lanes.bits(lanes.load(averages + i) * first_factor) + noise);
-    });
-  }
-  if constexpr (kScaled<S>) {
-    store_block<L>(second, count, root_factor, [&](auto lanes, int64_t i) {
-      const auto root = lanes.bits(lanes.load(roots + i) * root_factor);
-      const auto noise = random(lanes, i) >> (32 - Stored<S>::Fmt::kDroppedBits);
-      const auto floored = lanes.max(root, lanes.splat(Stored<S>::Fmt::kMinNormalBits));
-      return lanes.floats(root == 0 ? root : floored + noise);
+      const auto ratio = lanes.bits(lanes.load(averages + i) * factor);
+      lanes.store_toward_zero(first + i, lanes.floats(ratio + noise));
     });
   }
 }
@@ -165,7 +199,12 @@ void adam_blocks(const AdamJob& job, int64_t begin, int64_t end, float* tile) {
     prefetch_ahead(job.parameter.data, sizeof(P), at);
     prefetch_ahead(job.exp_avg.data, sizeof(M), at);
     prefetch_ahead(job.exp_avg_sq.data, sizeof(S), at);
-    adam_block<L, P, M, S>(job, gradient.values, at, count);
+    if (count == kMomentBlock) {
+      adam_block<L, P, M, S>(job, gradient.values, at,
+                             std::integral_constant<int64_t, kMomentBlock>{});
+    } else {
+      adam_block<L, P, M, S>(job, gradient.values, at, count);
+    }
   }
 }
 

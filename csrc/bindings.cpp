@@ -17,9 +17,10 @@ namespace msamp {
 namespace {
 
 using ValuesArg = std::tuple<uintptr_t, int>;
-using CodedArg = std::tuple<uintptr_t, uintptr_t, int64_t, int64_t, int64_t, int, int64_t>;
+using CodedArg = std::tuple<uintptr_t, uintptr_t, int64_t, int64_t, int64_t, int, bool, int64_t>;
 using MomentArg = std::tuple<uintptr_t, uintptr_t, int>;
-using StageArg = std::tuple<int, int64_t, int64_t, int64_t, float, float, float, float, bool>;
+using StageArg =
+    std::tuple<int, bool, int64_t, int64_t, int64_t, int64_t, float, float, float, float, bool>;
 using SeedArg = std::optional<uint32_t>;
 
 Values values_from(const ValuesArg& arg) {
@@ -28,13 +29,15 @@ Values values_from(const ValuesArg& arg) {
 }
 
 Coded coded_from(const CodedArg& arg) {
-  const auto [codes, scales, rows, codes_stride, scales_stride, format, block_size] = arg;
+  const auto [codes, scales, rows, codes_stride, scales_stride, format, keeps_small, block_size] =
+      arg;
   return {reinterpret_cast<uint8_t*>(codes),
           reinterpret_cast<void*>(scales),
           rows,
           codes_stride,
           scales_stride,
           static_cast<Format>(format),
+          keeps_small,
           block_size};
 }
 
@@ -78,7 +81,8 @@ void transcode(const std::string& isa, int threads, uintptr_t table, int64_t len
     for (int64_t index = 0, at = 0; index < length && at < end; at += segments[index++].numel) {
       const SegmentJob job{stage, segments[index], reinterpret_cast<const uintptr_t*>(addresses),
                            scratch, rounding_from(seed)};
-      run_blocks(kernel, job, job.segment.numel, block_size, begin - at, end - at, tile);
+      run_blocks(kernel, job, job.segment.numel, stage.width ? stage.width : block_size, begin - at,
+                 end - at, tile);
     }
   });
 }

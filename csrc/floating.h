@@ -14,6 +14,32 @@ inline float power_of_two_above(float scale) {
   return scale == scale ? Scalar::floats(power) : scale;
 }
 
+// Rounds one block of finite values, which starts `at` values into the run. Returns false if it is
+// certain that no code is zero or the one after.
+template <class L, class Fmt>
+inline bool round_block(const float* values, int64_t count, float factor, int64_t at,
+                        const Coded target, const Rounding rounding) {
+  uint8_t* const codes = target.codes + (at >> (Fmt::kCodesInAByte - 1));
+  if (!rounding.stochastic) return L::template store_nearest<Fmt>(codes, values, count, factor);
+  const uint32_t seed = rounding.seed + uint32_t(at);
+  L::template store_codes<Fmt>(codes, count, [=](auto lanes, int64_t i) {
+    return round_scaled<Fmt, true, decltype(lanes)>(lanes.load(values + i) * factor,
+                                                    seed + uint32_t(i));
+  });
+  return true;
+}
+
+// Encodes an E4M3 block again, as E5M2, if its values span too much. Few blocks come here.
+template <class L>
+[[gnu::noinline]] void widen_if_needed(const float* values, int64_t count, uint32_t amax,
+                                       int64_t at, const Coded& target, const Rounding rounding) {
+  if (!amax) return;
+  const float least = Scalar::floats(0u - find<L, SmallestNonzero>(values, count));
+  if (Scalar::floats(amax) <= least * kE4M3Span) return;
+  const float scale = scales_of<E5M2>(target)[at / target.block_size] = -block_scale<E5M2>(amax);
+  round_block<L, E5M2>(values, count, 1.0f / scale, at, target, rounding);
+}
+
 // Encodes a strip of whole blocks, with a new scale for each. Taking the blocks through each step
 // together lets their reductions and divisions overlap.
 template <class L, class Fmt, class Size, class Count>
@@ -23,7 +49,7 @@ template <class L, class Fmt, class Size, class Count>
   const int64_t blocks = (numel - 1) / size + 1;
   uint32_t amax[kStripBlocks];
   float factor[kStripBlocks];
-  block_amaxes<L>(strip.values, size, numel, amax);
+  find_in_blocks<L, Largest>(strip.values, size, numel, amax);
   for (int64_t block = 0; block < blocks; ++block) {
     float scale = block_scale<Fmt>(amax[block]);
     if constexpr (kIsFp8<Fmt>) {
@@ -39,19 +65,16 @@ template <class L, class Fmt, class Size, class Count>
   for (int64_t block = 0, at = 0; at < numel; ++block, at += size) {
     const int64_t count = block_length(size, numel, at);
     const float* const values = strip.values + at;
-    uint8_t* const codes = target.codes + ((strip.at + at) >> (Fmt::kCodesInAByte - 1));
     prefetch(strip.next + at * strip.next_itemsize, count * strip.next_itemsize);
     if (amax[block] >= kInfinityBits) {
-      std::memset(codes, kIsFp8<Fmt> ? kNanCode : 0, (count - 1) / Fmt::kCodesInAByte + 1);
-    } else if (!how.rounding.stochastic) {
-      L::template store_nearest<Fmt>(codes, values, count, factor[block]);
-    } else {
-      const uint32_t seed = how.rounding.seed + uint32_t(strip.at + at);
-      L::template store_codes<Fmt>(codes, count, [=, by = factor[block]](auto lanes, int64_t i) {
-        return round_scaled<Fmt, true, decltype(lanes)>(lanes.load(values + i) * by,
-                                                        seed + uint32_t(i));
-      });
+      std::memset(target.codes + ((strip.at + at) >> (Fmt::kCodesInAByte - 1)),
+                  kIsFp8<Fmt> ? kNanCode : 0, (count - 1) / Fmt::kCodesInAByte + 1);
+      continue;
     }
+    const bool has_tiny =
+        round_block<L, Fmt>(values, count, factor[block], strip.at + at, target, how.rounding);
+    if (std::is_same_v<Fmt, E4M3> && has_tiny && target.keeps_small && !how.power_of_two)
+      widen_if_needed<L>(values, count, amax[block], strip.at + at, target, how.rounding);
   }
 }
 
@@ -100,9 +123,14 @@ inline void for_row(Fmt, const Coded source, float weight, int64_t begin, int64_
   const uint8_t* const codes = source.codes;
   const auto* const scales = scales_of<Fmt>(source);
   for_blocks(source.block_size, begin, end, [=](int64_t block, int64_t at, int64_t count) {
-    L::template for_decoded<Fmt>(
-        codes + (at >> (Fmt::kCodesInAByte - 1)), count, Scalar::load(scales + block) * weight,
-        [=](auto lanes, int64_t i, auto value) { use(lanes, at + i, value); });
+    const uint8_t* const first = codes + (at >> (Fmt::kCodesInAByte - 1));
+    const float scale = Scalar::load(scales + block);
+    const auto use_at = [=](auto lanes, int64_t i, auto value) { use(lanes, at + i, value); };
+    if constexpr (std::is_same_v<Fmt, E4M3>) {
+      if (__builtin_expect(scale < 0 && source.keeps_small, 0))
+        return L::template for_decoded<E5M2>(first, count, scale * weight, use_at);
+    }
+    L::template for_decoded<Fmt>(first, count, scale * weight, use_at);
   });
 }
 

@@ -67,6 +67,27 @@ struct Int8 : Layout<7, -6> {
   static constexpr float kMax = 127.0f;
 };
 
+// An `Int8` code that stands for about its fourth power: see msamp/_kernels/blocks.py.
+struct Tapered {
+  static constexpr float kMax = 124.0f;
+  static constexpr uint32_t kShift = 0x3F800000u - ((127u - 21) << 23 >> 2);
+
+  // The integer to round a number to, and the number that an integer stands for.
+  template <class L>
+  static typename L::F root(typename L::F number) {
+    const auto bits = L::bits(number);
+    return L::floats((((bits & ~kSignBit) >> 2) + kShift) | (bits & kSignBit));
+  }
+  template <class L>
+  static typename L::F power(typename L::F code) {
+    const auto bits = L::bits(code);
+    return L::floats(bits == 0 ? bits : (bits - kShift) << 2 | (bits & kSignBit));
+  }
+};
+
+// How many times its smallest magnitude a block's largest may be: see msamp/_kernels/coded.py.
+constexpr float kE4M3Span = 3e5f, kRotatedSpan = 1024.0f;
+
 template <class Fmt>
 constexpr bool kIsFp8 = std::is_same_v<Fmt, E4M3> || std::is_same_v<Fmt, E5M2>;
 

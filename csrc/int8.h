@@ -1,4 +1,5 @@
 // Encode and decode for the int8 format. A block is rotated, and has a negative scale, or is plain.
+// Where the format keeps small values, plain blocks have tapered codes.
 #pragma once
 
 #include "rotation.h"
@@ -15,15 +16,31 @@ struct Block {
 
 // Rotates a block into `room`, unless it has to stay plain.
 template <class L>
-inline Block prepare(const float* values, int64_t count, int64_t size, uint32_t large,
-                     float* room) {
-  if (count == size && !may_hold_a_zero_run(values, size)) {
-    const uint32_t amax = rotate<L>(values, size, room);
-    // No value is over `size` times this amax, so that of the values is seldom needed.
-    if (amax <= large - (12u << 23) || amax_bits<L>(values, size) <= large)
-      return {room, amax, true};
+inline Block prepare(const float* values, int64_t count, const Coded& target, int64_t size,
+                     uint32_t large, float* room) {
+  const uint32_t amax = amax_bits<L>(values, count);
+  const uint32_t least = Smallest::of(find<L, Smallest>(values, count));
+  const bool wide =
+      target.keeps_small && Scalar::floats(amax) > Scalar::floats(least) * kRotatedSpan;
+  if (count < size || !least || amax > large || wide) return {values, amax, false};
+  return {room, rotate<L>(values, size, room), true};
+}
+
+// Stores the codes of `scaled(lanes, i)`, for a block that starts `at` values into the run.
+template <class L, class Scaled>
+inline void round_integers(uint8_t* codes, int64_t at, int64_t count, const Rounding rounding,
+                           Scaled scaled) {
+  if (!rounding.stochastic) {
+    L::store_integers(codes + at, count,
+                      [=](auto lanes, int64_t i) { return lanes.round(scaled(lanes, i)); });
+    return;
   }
-  return {values, amax_bits<L>(values, count), false};
+  const uint32_t seed = rounding.seed + uint32_t(at);
+  L::store_integers(codes + at, count, [=](auto lanes, int64_t i) {
+    const auto code =
+        round_scaled<Int8, true, decltype(lanes)>(scaled(lanes, i), seed + uint32_t(i));
+    return code.sign >= kSignBit ? -code.magnitude : code.magnitude;
+  });
 }
 
 // Encodes the blocks of a strip, which `block_at(offset, count, room)` gives.
@@ -44,7 +61,9 @@ template <class L, class Size, class Count, class BlockAt>
     sign[index] = block.is_rotated ? kSignBit : 0;
   }
   for (int64_t index = 0; index <= (numel - 1) / size; ++index) {
-    const uint32_t magnitude = Scalar::bits(block_scale<Int8>(amax[index]));
+    const bool tapered = target.keeps_small && !sign[index];
+    const uint32_t magnitude =
+        Scalar::bits(tapered ? block_scale<Tapered>(amax[index]) : block_scale<Int8>(amax[index]));
     const float scale = Scalar::floats(magnitude | (amax[index] < kInfinityBits ? sign[index] : 0));
     scales[index] = scale;
     factors[index] = 1.0f / scale;
@@ -52,20 +71,15 @@ template <class L, class Size, class Count, class BlockAt>
   for (int64_t index = 0, at = 0; at < numel; ++index, at += size) {
     const int64_t count = block_length(size, numel, at);
     const float *const numbers = numbers_of[index], by = factors[index];
-    uint8_t* const codes = target.codes + strip.at + at;
+    const auto scaled = [=](auto lanes, int64_t i) { return lanes.load(numbers + i) * by; };
     if (amax[index] >= kInfinityBits) {
-      std::memset(codes, 0, count);
-    } else if (!rounding.stochastic) {
-      L::store_integers(codes, count, [=](auto lanes, int64_t i) {
-        return lanes.round(lanes.load(numbers + i) * by);
+      std::memset(target.codes + strip.at + at, 0, count);
+    } else if (target.keeps_small && !sign[index]) {
+      round_integers<L>(target.codes, strip.at + at, count, rounding, [=](auto lanes, int64_t i) {
+        return Tapered::root<decltype(lanes)>(scaled(lanes, i));
       });
     } else {
-      const uint32_t seed = rounding.seed + uint32_t(strip.at + at);
-      L::store_integers(codes, count, [=](auto lanes, int64_t i) {
-        const auto code = round_scaled<Int8, true, decltype(lanes)>(lanes.load(numbers + i) * by,
-                                                                    seed + uint32_t(i));
-        return code.sign >= kSignBit ? -code.magnitude : code.magnitude;
-      });
+      round_integers<L>(target.codes, strip.at + at, count, rounding, scaled);
     }
   }
 }
@@ -75,7 +89,7 @@ void encode_strip(Int8, const Strip strip, const Coded target, const Encoding ho
   with_sizes<Int8>(target.block_size, strip.count, [&](auto size, auto numel) {
     encode_blocks<L>(size, numel, strip, target, how.rounding,
                      [=](int64_t at, int64_t count, float* room) {
-                       return prepare<L>(strip.values + at, count, size, how.large(), room);
+                       return prepare<L>(strip.values + at, count, target, size, how.large(), room);
                      });
   });
 }
@@ -93,6 +107,20 @@ struct Terms {
            block * source.block_size;
   }
 
+  // Calls `use(lanes, i, values)` with a row's numbers times its scale and the weight.
+  template <class L, class Use>
+  void for_terms(int64_t row, Use use) const {
+    const int8_t* const from = codes(row);
+    const float by = scale(row) * weight;
+    if (source.keeps_small && !(scale(row) < 0)) {
+      for_lanes<L>(count, [=](auto lanes, int64_t i) {
+        use(lanes, i, Tapered::power<decltype(lanes)>(lanes.load(from + i)) * by);
+      });
+    } else {
+      for_lanes<L>(count, [=](auto lanes, int64_t i) { use(lanes, i, lanes.load(from + i) * by); });
+    }
+  }
+
   int64_t rotated_rows() const {
     int64_t found = 0;
     for (int64_t row = 0; row < source.rows; ++row) found += is_rotated(row);
@@ -105,10 +133,7 @@ struct Terms {
     bool started = false;
     for (int64_t row = 0; row < source.rows; ++row) {
       if (is_rotated(row) != rotated) continue;
-      const int8_t* const from = codes(row);
-      const float by = scale(row) * weight;
-      for_lanes<L>(count, [=](auto lanes, int64_t i) {
-        const auto term = lanes.load(from + i) * by;
+      for_terms<L>(row, [=](auto lanes, int64_t i, auto term) {
         lanes.store(total + i, started ? lanes.load(total + i) + term : term);
       });
       started = true;
@@ -145,8 +170,7 @@ inline void for_row(Int8, const Coded source, float weight, int64_t begin, int64
           count, [=](int64_t i) { return L::load(codes + i) * by; }, room,
           [=](int64_t i, auto value) { use(L{}, at + i, value); });
     } else {
-      for_lanes<L>(count,
-                   [=](auto lanes, int64_t i) { use(lanes, at + i, lanes.load(codes + i) * by); });
+      terms.for_terms<L>(0, [=](auto lanes, int64_t i, auto term) { use(lanes, at + i, term); });
     }
   });
 }
@@ -164,7 +188,7 @@ void recode_strip(const Coded source, float weight, int64_t first, int64_t numel
       return Block{room, amax_bits<L>(room, count), true};
     }
     terms.sum_all<L>(tile + at);
-    return prepare<L>(tile + at, count, size, how.large(), room);
+    return prepare<L>(tile + at, count, target, size, how.large(), room);
   };
   encode_blocks<L>(size, numel, {tile, first, numel}, target, how.rounding, block_at);
 }

@@ -22,6 +22,7 @@ struct Coded {
   int64_t codes_stride;
   int64_t scales_stride;
   Format format;
+  bool keeps_small;  // See msamp/_kernels/blocks.py.
   int64_t block_size;
 };
 
@@ -61,7 +62,9 @@ struct Segment {
 
 struct Stage {
   Format format;
+  bool keeps_small;
   int64_t block_size;  // Zero: one scale for each tensor.
+  int64_t width;       // If not zero, blocks start anew after this many values.
   int64_t rows, row_bytes;
   float weight, shrink, divisor, feedback;
   bool differences;

@@ -143,7 +143,7 @@ struct Avx2 {
 
   // The hot path of every collective. It finishes `nearest_code` on 16 lanes at a time.
   template <class Fmt>
-  static void store_nearest(uint8_t* to, const float* values, int64_t count, float factor) {
+  static bool store_nearest(uint8_t* to, const float* values, int64_t count, float factor) {
     constexpr int kShift = 7 - Fmt::kMantissaBits;  // Of the code in a float32's upper half.
     const auto sixteen = [=](int64_t i) {
       const U a = bits(load(values + i) * factor), b = bits(load(values + i + 8) * factor);
@@ -156,9 +156,12 @@ struct Avx2 {
       return Code<U>{U(_mm256_srli_epi16(shifted, kShift)), narrow(a, b)};
     };
     int64_t i = 0;
-    for (; i + 32 <= count; i += 32) store32<Fmt>(to, i, sixteen(i), sixteen(i + 16));
+    __m256i least = _mm256_set1_epi8(2);
+    for (; i + 32 <= count; i += 32)
+      least = _mm256_min_epu8(least, store32<Fmt>(to, i, sixteen(i), sixteen(i + 16)));
     if (i < count)
-      Scalar::store_nearest<Fmt>(to + i / Fmt::kCodesInAByte, values + i, count - i, factor);
+      return Scalar::store_nearest<Fmt>(to + i / Fmt::kCodesInAByte, values + i, count - i, factor);
+    return !_mm256_testc_si256(least, _mm256_set1_epi8(2));
   }
 
  private:
@@ -228,9 +231,9 @@ struct Avx2 {
     return _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
   }
 
-  // Stores twice 16 narrowed codes, as those from `at` on.
+  // Stores twice 16 narrowed codes, as those from `at` on. Returns their magnitudes.
   template <class Fmt>
-  static void store32(uint8_t* to, int64_t at, Code<U> a, Code<U> b) {
+  static __m256i store32(uint8_t* to, int64_t at, Code<U> a, Code<U> b) {
     const __m256i signs =
         _mm256_packs_epi16(__m256i(a.sign), __m256i(b.sign)) & _mm256_set1_epi8(-128);
     const __m256i magnitudes = _mm256_packs_epi16(__m256i(a.magnitude), __m256i(b.magnitude));
@@ -241,6 +244,7 @@ struct Avx2 {
     } else {
       store_bytes(to + at, in_order(magnitudes | signs));
     }
+    return magnitudes;
   }
 };
 

@@ -81,17 +81,5 @@ inline void unrotate(int64_t size, Read read, float* room, Write write) {
               [=](int64_t i, auto value) { write(i, value * L::load(kSigns.of_one + i)); });
 }
 
-inline bool may_hold_a_zero_run(const float* values, int64_t size) {
-  const auto is_zero = [=](int64_t i) { return !(Scalar::bits(values[i]) << 1); };
-  if (is_zero(0) || is_zero(size - 1)) return true;
-  for (int64_t group = 16; group < size - 16; group += 16) {
-    if (!is_zero(group)) continue;
-    uint32_t any = 0;
-    for (int64_t i = group; i < group + 16; ++i) any |= Scalar::bits(values[i]);
-    if (!(any << 1)) return true;
-  }
-  return false;
-}
-
 }  // namespace
 }  // namespace msamp

@@ -121,12 +121,14 @@ struct Scalar {
   }
 
   // Stores the codes nearest to values * factor, which must be within the format's range.
+  // Returns false if it is certain that no magnitude got a code below two.
   template <class Fmt>
-  static void store_nearest(uint8_t* to, const float* values, int64_t count, float factor) {
+  static bool store_nearest(uint8_t* to, const float* values, int64_t count, float factor) {
     store_codes<Fmt>(to, count, [=](Scalar, int64_t i) {
       const U scaled = bits(values[i] * factor);
       return Code<U>{nearest_code<Fmt, Scalar>(scaled & ~kSignBit), scaled};
     });
+    return true;
   }
 
  private:
@@ -151,9 +153,9 @@ struct Scalar {
 // Calls `body(lanes, i)` over [0, count): with `L` for whole vectors, then with `Scalar`.
 template <class L, class Body>
 inline void for_lanes(int64_t count, Body body) {
-  int64_t i = 0;
-  for (; i + L::kWidth <= count; i += L::kWidth) body(L{}, i);
-  for (; i < count; ++i) body(Scalar{}, i);
+  const int64_t whole = count & -int64_t{L::kWidth};
+  for (int64_t i = 0; i < whole; i += L::kWidth) body(L{}, i);
+  for (int64_t i = whole; i < count; ++i) body(Scalar{}, i);
 }
 
 }  // namespace

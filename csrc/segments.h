@@ -3,6 +3,8 @@
 // The arithmetic is that of `_transcode` in msamp/_kernels/reference.py, operation for operation.
 #pragma once
 
+#include <initializer_list>
+
 #include "codec.h"
 
 namespace msamp {
@@ -27,6 +29,7 @@ struct Operands {
             stage.row_bytes,
             stage.row_bytes,
             stage.format,
+            stage.keeps_small,
             stage.block_size ? stage.block_size : job.segment.numel};
   }
   uint32_t* amax() const {
@@ -162,7 +165,7 @@ void read_segment(const Operands operands, int64_t begin, int64_t end, float* ti
 }
 
 template <class L>
-void transcode(const SegmentJob& job, int64_t begin, int64_t end, float* tile) {
+void transcode_flat(const SegmentJob& job, int64_t begin, int64_t end, float* tile) {
   const Operands operands{job};
   const Operand &source = job.segment.source, &target = job.segment.target;
   if (source.type == kBytes) {
@@ -178,6 +181,27 @@ void transcode(const SegmentJob& job, int64_t begin, int64_t end, float* tile) {
       const auto run = target.type == kCoded ? encode_segment<L, Fmt> : read_segment<L, Fmt>;
       run(operands, begin, end, tile);
     });
+  }
+}
+
+// With a width, `begin` is the start of a row, and each row is taken as a segment of its own.
+template <class L>
+void transcode(const SegmentJob& job, int64_t begin, int64_t end, float* tile) {
+  const Stage& stage = job.stage;
+  if (!stage.width || job.segment.source.type == kBytes)
+    return transcode_flat<L>(job, begin, end, tile);
+  const bool packed = stage.format == Format::kE2M1;
+  const int64_t scales_a_row = ((stage.width - 1) / stage.block_size + 1) * (packed ? 2 : 4);
+  for (int64_t first = begin; first < end; first += stage.width) {
+    Segment row = job.segment;
+    row.numel = smaller(stage.width, end - first);
+    row.noise += first;
+    for (Operand* const operand : {&row.source, &row.target, &row.other}) {
+      const bool is_float32 = operand->type == int64_t(Dtype::kFloat32);
+      operand->at += operand->type == kCoded ? first >> packed : first * (is_float32 ? 4 : 2);
+      operand->scales_at += first / stage.width * scales_a_row;
+    }
+    transcode_flat<L>({stage, row, job.addresses, job.scratch, job.rounding}, 0, row.numel, tile);
   }
 }
 

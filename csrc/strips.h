@@ -42,45 +42,70 @@ inline void for_blocks(int64_t block_size, int64_t begin, int64_t end, Body body
   }
 }
 
-template <class L>
-inline typename L::U widest_of_four(const float* values) {
-  const auto magnitude = [=](int i) {
-    return L::bits(L::load(values + i * L::kWidth)) & ~kSignBit;
-  };
-  return L::max(L::max(magnitude(0), magnitude(1)), L::max(magnitude(2), magnitude(3)));
+// What a block is searched for: the largest `of(bits)` among its values. Magnitudes are compared as
+// integers, so that NaN beats infinity, where a float comparison would drop it.
+struct Largest {
+  template <class U>
+  static U of(U bits) {
+    return bits & ~kSignBit;
+  }
+};
+
+struct Smallest {
+  template <class U>
+  static U of(U bits) {
+    return ~bits & ~kSignBit;
+  }
+};
+
+// Zero if there is none, and otherwise minus its bits.
+struct SmallestNonzero {
+  template <class U>
+  static U of(U bits) {
+    return 0u - (bits & ~kSignBit);
+  }
+};
+
+template <class L, class Key>
+inline typename L::U best_of_four(const float* values) {
+  const auto key = [=](int i) { return Key::of(L::bits(L::load(values + i * L::kWidth))); };
+  return L::max(L::max(key(0), key(1)), L::max(key(2), key(3)));
 }
 
-// The largest magnitude, as bits: compared as integers, NaN beats infinity, where a float
-// comparison would drop it.
+template <class L, class Key>
+inline uint32_t find(const float* values, int64_t count) {
+  constexpr int kStep = 4 * L::kWidth;
+  auto best = L::splat(0);
+  const int64_t whole = L::kWidth > 1 ? count & -int64_t{kStep} : 0;
+  for (int64_t i = 0; i < whole; i += kStep) best = L::max(best, best_of_four<L, Key>(values + i));
+  uint32_t found = L::largest(best);
+  for (int64_t i = whole; i < count; ++i)
+    found = Scalar::max(found, Key::of(Scalar::bits(values[i])));
+  return found;
+}
+
 template <class L>
 inline uint32_t amax_bits(const float* values, int64_t count) {
-  constexpr int kStep = 4 * L::kWidth;
-  auto widest = L::splat(0);
-  int64_t i = 0;
-  for (; L::kWidth > 1 && i + kStep <= count; i += kStep)
-    widest = L::max(widest, widest_of_four<L>(values + i));
-  uint32_t amax = L::largest(widest);
-  for (; i < count; ++i) amax = Scalar::max(amax, Scalar::bits(values[i]) & ~kSignBit);
-  return amax;
+  return find<L, Largest>(values, count);
 }
 
 // The same for each block of a strip. A set of lanes finishes as many blocks at once.
-template <class L>
-inline void block_amaxes(const float* values, int64_t size, int64_t count, uint32_t* amaxes) {
+template <class L, class Key>
+inline void find_in_blocks(const float* values, int64_t size, int64_t count, uint32_t* found) {
   int64_t at = 0;
   for (; L::kWidth > 1 && size % (4 * L::kWidth) == 0 && at + L::kWidth * size <= count;
        at += L::kWidth * size) {
     const auto each = L::largest_of_each([=](int block) {
       const float* const first = values + at + block * size;
-      auto widest = widest_of_four<L>(first);
+      auto best = best_of_four<L, Key>(first);
       for (int64_t i = 4 * L::kWidth; i < size; i += 4 * L::kWidth)
-        widest = L::max(widest, widest_of_four<L>(first + i));
-      return widest;
+        best = L::max(best, best_of_four<L, Key>(first + i));
+      return best;
     });
-    std::memcpy(amaxes, &each, sizeof each);
-    amaxes += L::kWidth;
+    std::memcpy(found, &each, sizeof each);
+    found += L::kWidth;
   }
-  for (; at < count; at += size) *amaxes++ = amax_bits<L>(values + at, smaller(size, count - at));
+  for (; at < count; at += size) *found++ = find<L, Key>(values + at, smaller(size, count - at));
 }
 
 // Just under float32's limit, which leaves an average room for its rounding errors.

@@ -6,6 +6,9 @@ import math
 import torch
 import torch.distributed as dist
 
+from msamp._formats import Codec, Recipe
+from msamp._kernels import codec
+
 ONE_ROUNDING = 0.03
 """The relative L2 error of E4M3 in blocks of 128, on normally distributed values, is 2.6%."""
 
@@ -23,6 +26,14 @@ def error(got, expected):
     """The relative L2 error. It fails on inf or NaN, so no comparison can pass by one."""
     got, expected = got.detach().double(), expected.detach().double()
     return largest([(got - expected).norm() / expected.norm().clamp(min=1e-300)])
+
+
+def on_the_wire(x, recipe=Recipe()):
+    """What one rounding makes of a tensor that travels. test_small_values.py checks this one."""
+    wire, values = Codec.of(recipe, 1), x.detach().contiguous().view(-1)
+    codec.encode(values, coded := codec.empty(len(values), wire.format, wire.block_size, x.device))
+    codec.decode(coded, result := torch.empty_like(values))
+    return result.view(x.shape)
 
 
 def without_tables(traffic, nbytes):

@@ -72,7 +72,7 @@ def cases():
         state = moments.zeros(NUMEL, first, CPU), moments.zeros(NUMEL, second, CPU)
         gpu.adam_step(parameter, parameter, *state, factors, 1)
 
-    plain = Stage(Codec(FORMATS["e4m3"], 128))
+    plain = Stage(Codec.on_the_wire("e4m3", 128))
     summing = plain._replace(rows=3, row_bytes=2 * NUMEL, shrink=0.25, divisor=0.75)
 
     def table(stage, *kinds, seed=None):
@@ -83,7 +83,7 @@ def cases():
     copy, one_scale_stage = (BYTES, BYTES, NONE), Stage(Codec(FORMATS["e5m2"], None))
 
     def with_blocks(coded):
-        stage = Stage(Codec(coded.format, coded.block_size))
+        stage = Stage(Codec.on_the_wire(coded.format.name, coded.block_size))
         sums = summing._replace(codec=stage.codec, feedback=3.0)
         return {
             f"{name} {coded.format.name}": case
@@ -103,6 +103,7 @@ def cases():
         "encode with one scale": lambda: gpu.encode(narrow, one_scale, None, True),
         "decode and sum": lambda: gpu.decode(rows, 0.5, real),
         "pack": lambda: table(plain, (1, CODED, NONE), copy),
+        "pack rows": lambda: table(Stage(plain.codec.by_rows(2880)), (1, CODED, NONE), copy),
         "pack differences": lambda: table(plain._replace(differences=True), (0, CODED, 1), seed=1),
         "unpack differences": lambda: table(plain._replace(differences=True), (CODED, 2, NONE)),
         "sum": lambda: table(summing._replace(feedback=3.0), (CODED, CODED, 1), (0, 0, NONE)),

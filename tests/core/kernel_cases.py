@@ -67,6 +67,18 @@ def transcode(stage, source, target, other=None, seed=None, numel=None, **flags)
     return target
 
 
+def _through(payload, stage, source, target, seed):
+    """Encode into a payload, and decode that to `target`."""
+    kernels, numel = backends.backend(source.device), len(source)
+    bound = kernels.bind([None, None, source, target], source.device)
+    coded = Operand(0, 0, CODED, stage.codec.scales_at(numel))
+    real = [Operand(2 + i, 0, FLOAT_DTYPES.index(t.dtype)) for i, t in enumerate((source, target))]
+    for ends in ((real[0], coded), (coded, real[1])):
+        table = segments.table(np.array([numel]), *ends, noise=77)
+        kernels.load_table(table, stage, source.device)(bound, payload, seed)
+    return target
+
+
 def recoded(rows, weight=1.0, seed=None):
     stage = Stage(Codec(rows.format, rows.block_size), len(rows.codes), weight=weight)
     numel = rows.codes.shape[1] * 8 // rows.format.code_bits
@@ -103,6 +115,8 @@ def run_every_kernel(case, device="cpu"):
             "e2m1": [2 if numel < 200 else 16, 32, 32, 32, 100, 128, 3000],
         }.get(format.name, [None, 1 if numel < 200 else 24, 32, 100, 128, 128, 2000, 3000])
     )
+    if case // len(FORMATS) % 3 != 2:
+        format = Codec.on_the_wire(format.name, block_size).format
     run = functools.partial(transcode, numel=numel, float16=rng.random() < 0.3)
     seed = rng.choice([None, None, 5, 2**32 - 9])
     count = rng.randint(1, 4)
@@ -126,9 +140,11 @@ def run_every_kernel(case, device="cpu"):
         run(summing, terms, values()),
         lost,
     ]
-    kept = summed._replace(
-        codes=summed.codes.new_empty(len(summed.codes) + 1)[1:], scales=summed.scales.clone()
-    )
+    by_rows = Stage(one.codec.by_rows(rng.choice([6, 96, 208, 2880][numel > 200 :])))
+    payload = torch.zeros(by_rows.codec.nbytes(numel), dtype=torch.uint8, device=device)
+    by_table.append(_through(payload, by_rows, values(), values(), seed))
+    unaligned = summed.codes.new_empty(len(summed.codes) + 1)[1:]
+    kept = Coded(unaligned, summed.scales.clone(), FORMATS[format.name], block_size)
     codec.encode(values(), kept, seed=seed, keep_scales=is_fp8)
 
     parameter = values()

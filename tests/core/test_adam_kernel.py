@@ -79,13 +79,12 @@ def test_the_thread_count_changes_nothing(monkeypatch):
 def test_writing_what_was_read_changes_no_value(dtype):
     gradients = [_wild(50_003, seed) for seed in range(3)]
     _, *state = _run(adam.step, gradients, torch.float32, (dtype, dtype))
-    for stored, read, write in (
-        (moments.Moment(*state[:2]), moments.read_first, moments.write_first),
-        (moments.Moment(*state[2:]), moments.read_second, moments.write_second),
-    ):
-        again = moments.zeros(50_003, stored.codes.dtype, CPU)
-        write(again, read(stored))
-        assert_same_bits(read(again), read(stored))
+    stored = moments.Moment(*state[:2]), moments.Moment(*state[2:])
+    again = [moments.zeros(50_003, dtype, CPU) for _ in stored]
+    moments.write_second(again[1], moments.read_second(stored[1]))
+    moments.write_first(*again, moments.read_first(*stored))
+    assert_same_bits(moments.read_second(again[1]), moments.read_second(stored[1]))
+    assert_same_bits(moments.read_first(*again), moments.read_first(*stored))
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from checks import (
     error,
     normal,
     of_each_rank,
+    on_the_wire,
 )
 from schedules import SCHEDULES, schedule
 from torch.distributed import ReduceOp
@@ -51,10 +52,6 @@ def run(ranks, layout, request):
     return functools.partial(ranks(nodes=layout).run, _on_schedule, request.param)
 
 
-def rounded(x, recipe=Recipe()):
-    return msamp.quantize(x, recipe).dequantize(x.dtype)
-
-
 def exact_sum(tensors):
     return torch.stack(tensors).double().sum(dim=0)
 
@@ -80,7 +77,7 @@ def check_all_six(group=None, dtype=torch.float32, share=2305, recipe=Recipe(), 
     for name, pieces in expected.items():
         assert error(out[name], torch.cat(pieces)) < ONE_ROUNDING * slack
         if recipe.rounding == "nearest":
-            assert_same_bits(out[name], torch.cat([rounded(x, recipe) for x in pieces]))
+            assert_same_bits(out[name], torch.cat([on_the_wire(x, recipe) for x in pieces]))
     for name in ("all_reduce", "broadcast", "gather"):
         assert_replicated(out[name], group)
 
@@ -114,7 +111,7 @@ def _subgroup():
         return
     check_all_six(group)
     md.broadcast(x, members[0], group)
-    assert_same_bits(x, rounded(normal(4096, seed=members[0])))
+    assert_same_bits(x, on_the_wire(normal(4096, seed=members[0])))
 
 
 def test_subgroups_take_global_ranks_and_ignore_outsiders(run):
@@ -144,7 +141,9 @@ def _two_roundings():
     x = inputs[dist.get_rank()].clone()
     md.all_reduce(x)
     nodes = channel_for(dist.group.WORLD, x.device).topology().grid
-    assert_same_bits(x, rounded(sum(rounded(sum(inputs[r] for r in node)) for node in nodes)))
+    assert_same_bits(
+        x, on_the_wire(sum(on_the_wire(sum(inputs[r] for r in node)) for node in nodes))
+    )
 
 
 def test_a_value_is_rounded_twice_and_summed_in_float32_in_rank_order(run):
@@ -306,7 +305,7 @@ def _uneven():
     out = torch.empty_like(torch.cat(due))
     with small_chunks(20_000):
         md.all_to_all_single(out, torch.cat(sent), list(map(len, due)), list(map(len, sent)))
-    assert_same_bits(out, torch.cat([rounded(x) if len(x) > 3 else x for x in due]))
+    assert_same_bits(out, torch.cat([on_the_wire(x) if len(x) > 3 else x for x in due]))
 
 
 def test_all_to_all_takes_uneven_splits(run):

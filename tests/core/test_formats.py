@@ -118,7 +118,7 @@ def test_rotated_and_plain_rows_add_up(backend):
     rows = stacked([encoded(term, FORMATS["int8"]) for term in terms])
     assert (rows.scales < 0).sum(0).tolist() == [2, 2, 1, 1, 2, 3, 3, 3]
     total = recoded(rows)
-    assert (total.scales < 0).all()
+    assert (total.scales < 0).tolist() == [True] * 3 + [False] + [True] * 4  # Where a sum is 0.
     assert error(codec.decoded(total), sum(terms)) < 0.012
 
 

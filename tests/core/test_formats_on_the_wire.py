@@ -7,7 +7,15 @@ import fsdp_runs as runs
 import pytest
 import torch
 import torch.distributed as dist
-from checks import assert_replicated, assert_same_bits, error, heavy_tailed, largest, normal
+from checks import (
+    assert_replicated,
+    assert_same_bits,
+    error,
+    heavy_tailed,
+    largest,
+    normal,
+    on_the_wire,
+)
 from schedules import SCHEDULES, schedule
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -15,12 +23,12 @@ from workloads import all_six
 
 import msamp
 import msamp.distributed as md
-from msamp import Recipe, quantize
+from msamp import Recipe
 from msamp.ddp import FP8HookState, fp8_compress_hook
 from msamp.distributed import mappings
 from msamp.fsdp import FsdpReplacer
 
-TWO_ROUNDINGS = {"int8": 0.01, "e2m1": 0.16}
+TWO_ROUNDINGS = {"int8": 0.016, "e2m1": 0.16}
 BYTES = {"int8": 0.52, "e2m1": 0.29}
 each_format = pytest.mark.parametrize("format", TWO_ROUNDINGS)
 each_layout = pytest.mark.parametrize(
@@ -42,7 +50,7 @@ def _six(format):
     }
     got = all_six(inputs[rank], Recipe(format))
     assert largest(error(got[name], expected[name]) for name in got) < TWO_ROUNDINGS[format]
-    assert_same_bits(got["broadcast"], quantize(inputs[-1], Recipe(format)).float())
+    assert_same_bits(got["broadcast"], on_the_wire(inputs[-1], Recipe(format)))
     for rounding in ("nearest", "stochastic"):
         results = []
         for name, lane_bytes in [("sends", None), *((name, 40_000) for name in SCHEDULES)]:
@@ -115,7 +123,7 @@ def _sampled(format):
 
 def test_sampled_statistics_are_those_of_the_format(ranks):
     int8, e2m1 = (ranks(2).run(_sampled, format)[0] for format in ("int8", "e2m1"))
-    assert int8["error"] == pytest.approx(0.0065, rel=0.1)
+    assert int8["error"] == pytest.approx(0.0085, rel=0.1)
     assert e2m1["error"] == pytest.approx(0.1, rel=0.1)
     assert int8["flushed"] < 0.001 < 0.05 < e2m1["flushed"] < 0.1
 
@@ -167,8 +175,8 @@ def _fsdp(generation, recipe, replace):
 @pytest.mark.parametrize(
     ("recipe", "weights", "update", "share"),
     [
-        (Recipe("int8"), 0.006, 0.02, 0.55),
-        (Recipe("e2m1"), 0.006, 0.12, 0.32),
+        (Recipe("int8"), 0.0075, 0.024, 0.55),
+        (Recipe("e2m1"), 0.0075, 0.12, 0.32),
         (Recipe("e2m1", forward_format="e4m3"), 0.024, 0.14, 0.32),
         (Recipe("e2m1", forward_format="e2m1"), 0.11, 0.35, 0.32),
     ],
@@ -206,10 +214,10 @@ def _mapped():
         mappings.gather_from_sequence_parallel_region, fullgraph=True, backend="eager"
     )
     for recipe in (Recipe("e2m1"), Recipe(forward_format="int8")):
-        assert_same_bits(gathered(recipe), quantize(x, Recipe("int8")).float())
+        assert_same_bits(gathered(recipe), on_the_wire(x, Recipe("int8")))
         assert_same_bits(gathered(recipe, compiled), gathered(recipe))
     alone = dataclasses.replace(Recipe("e2m1"), forward_format="e2m1")
-    assert_same_bits(gathered(alone), quantize(x, alone).float())
+    assert_same_bits(gathered(alone), on_the_wire(x, alone))
     dist.all_reduce(total := x.clone(), group=md.FP8Group(group, Recipe("e2m1")))
     assert 0.08 < error(total, 2 * x) < 0.16
 

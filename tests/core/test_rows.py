@@ -5,7 +5,15 @@ import datetime
 import pytest
 import torch
 import torch.distributed as dist
-from checks import ONE_ROUNDING, TWO_ROUNDINGS, assert_replicated, assert_same_bits, error, normal
+from checks import (
+    ONE_ROUNDING,
+    TWO_ROUNDINGS,
+    assert_replicated,
+    assert_same_bits,
+    error,
+    normal,
+    on_the_wire,
+)
 
 import msamp
 from msamp import Recipe
@@ -33,7 +41,7 @@ def test_each_row_is_rounded_as_if_it_were_alone(recipe, width):
     x = (normal(2, 3, width) * 100.0 ** torch.arange(3)[:, None]).bfloat16()
     x[0, 1], x[1, 1, 5] = 0, torch.inf
     alone = Recipe(recipe.for_forward().format, recipe.for_forward().block_size)
-    expected = [msamp.quantize(row, alone).dequantize(x.dtype) for row in x.flatten(0, 1)]
+    expected = [on_the_wire(row, alone) for row in x.flatten(0, 1)]
     assert_same_bits(_rounded(x, recipe), torch.stack(expected).view_as(x), finite=False)
     strided = x.transpose(0, 1)
     assert_same_bits(_rounded(strided, recipe).transpose(0, 1), _rounded(x, recipe), finite=False)

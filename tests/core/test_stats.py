@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from checks import error, normal
+from checks import error, normal, on_the_wire
 
 import msamp
 import msamp.distributed as md
@@ -37,7 +37,7 @@ def test_an_all_reduce_sends_each_other_rank_two_shards(ranks, size):
 
 def _sampled():
     x = normal(4096)
-    x[::4] = 1e-9  # Too small for their blocks.
+    x[::4] = 1e-12  # Too small for their blocks.
     with mock.patch.object(_stats.Sample, "add") as add:
         md.all_reduce(x.clone())
     assert not add.called
@@ -50,7 +50,7 @@ def _sampled():
     finally:
         msamp.sample_stats(None)
     flat = msamp.stats(flat=True)
-    assert flat["msamp/all_reduce/error"] == pytest.approx(error(msamp.quantize(x).float(), x))
+    assert flat["msamp/all_reduce/error"] == pytest.approx(error(on_the_wire(x), x))
     return flat
 
 

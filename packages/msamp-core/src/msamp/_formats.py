@@ -29,6 +29,8 @@ class Format:
     """The default."""
     rotates: bool = False
     """Blocks are rotated before they are rounded: see `msamp._kernels.rotation`."""
+    keeps_small: bool = False
+    """A block of very unlike values gets codes with more range: see `msamp._kernels.blocks`."""
 
 
 FP8_FORMATS = {
@@ -52,6 +54,9 @@ FORMATS = FP8_FORMATS | {
     ),
 }
 _ROTATED_BLOCK_SIZES = (32, 64, 128, 256, 512, 1024)
+_ON_THE_WIRE = {
+    name: dataclasses.replace(FORMATS[name], keeps_small=True) for name in ("e4m3", "int8")
+}
 
 
 class QType(enum.Enum):
@@ -139,7 +144,7 @@ class Recipe:
     """How values are rounded.
 
     Args:
-        format: "e4m3"; "e5m2" (more range); "int8" (the same bytes, and a quarter of the error);
+        format: "e4m3"; "e5m2" (more range); "int8" (the same bytes, and a third of the error);
             or "e2m1" (4.5 bits a value).
         block_size: How many consecutive values share a scale: by default 128, or 32 for "e2m1".
             None, for the first two formats: one scale for the tensor.
@@ -212,6 +217,8 @@ class Codec:
     code_bits: int = 0
     scale_bytes: int = 0
     """Zero, here and above: the format's."""
+    width: int = 0
+    """If not zero, blocks start anew after this many values: a *row*. A payload has whole rows."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "code_bits", self.code_bits or self.format.code_bits)
@@ -225,16 +232,32 @@ class Codec:
         The scratch must hold a block for each rank, so very long blocks are shortened.
         """
         longest = max((1 << 20) // ranks // 128 * 128, 2048)
-        return cls(FORMATS[recipe.format], recipe.block_size and min(recipe.block_size, longest))
+        return cls.on_the_wire(recipe.format, recipe.block_size and min(recipe.block_size, longest))
+
+    @classmethod
+    def on_the_wire(cls, format: str, block_size: int | None) -> "Codec":
+        """Return the codec of values that travel. Stored tensors have the plain `FORMATS`."""
+        return cls((FORMATS | _ON_THE_WIRE if block_size else FORMATS)[format], block_size)
+
+    def by_rows(self, width: int) -> "Codec":
+        """Return a codec like this one whose blocks do not cross rows of that length, if any."""
+        if not width or width % (self.block_size or width + 1) == 0:
+            return self
+        if self.code_bits < 8 and width % 2:  # Two rows would share a byte.
+            return Codec.on_the_wire("int8", FORMATS["int8"].block_size).by_rows(width)
+        whole = Codec.on_the_wire(self.format.name, self.block_size or min(width, 2048))
+        return dataclasses.replace(whole, width=width)
 
     @property
     def granule(self) -> int:
         """A tensor may be cut into payloads at multiples of this."""
-        return math.lcm(self.block_size or ALIGNMENT, max(8 // self.code_bits, 1))
+        return self.width or math.lcm(self.block_size or ALIGNMENT, max(8 // self.code_bits, 1))
 
     @property
     def bytes_a_value(self) -> float:
         """The cost of a value in a long payload."""
+        if self.width:
+            return float(self.code_bits / 8 + self.scales_nbytes(self.width) / self.width)
         return self.code_bits / 8 + (self.scale_bytes / self.block_size if self.block_size else 0)
 
     def codes_nbytes(self, numel: Size) -> Size:
@@ -242,7 +265,12 @@ class Codec:
 
     def scales_before(self, first: Size) -> Size:
         """Return how many bytes of a tensor's scales precede that of the value at `first`."""
-        return first // self.block_size * self.scale_bytes if self.block_size else first * 0
+        if not self.block_size:
+            return first * 0
+        if not self.width:
+            return first // self.block_size * self.scale_bytes
+        in_earlier_rows = first // self.width * block_count(self.width, self.block_size)
+        return (in_earlier_rows + first % self.width // self.block_size) * self.scale_bytes
 
     def scales_nbytes(self, numel: Size) -> Size:
         return self.scales_before(numel - 1) + self.scale_bytes

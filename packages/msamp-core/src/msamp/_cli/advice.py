@@ -6,7 +6,7 @@ CLEAR_WIN = 1.05
 """Closer than this, noise decides."""
 
 WORTH_MORE_ERROR = {"e4m3": 1.15, "e2m1": 1.4}
-"""How much faster than int8 a format must be. They have about 4 and 18 times its error."""
+"""How much faster than int8 a format must be. They have about 3 and 11 times its error."""
 
 
 def recommend(speedups: Mapping[str, float]) -> str | None:

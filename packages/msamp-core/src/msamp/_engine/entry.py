@@ -39,6 +39,10 @@ class Call(NamedTuple):
     """Why it is not compressed, whatever its group."""
     if_uncompressed: Callable[[str], None] | None = None
     """Is told why, if its group is not compressed."""
+    before: Callable[[], object] | None = None
+    """Is called before any value is read, on a GPU in stream order. It may wait for other ranks."""
+    width: int = 0
+    """The length of a row, which no block crosses. Zero: the tensors are flat."""
 
 
 def run(
@@ -105,7 +109,7 @@ def _submit(
     channel = channel_for(group, device)
     kernels = channel.kernels or backends.backend(device)  # Reports a missing library in time.
     signature = tuple([(tensor.dtype, tensor.numel()) for tensor in tensors])
-    context = Context(signature, recipe, request.op, group.rank(), group.size())
+    context = Context(signature, recipe, request.op, group.rank(), group.size(), call.width)
     if settings.checks_calls():
         agreement.check(call.name, group, request, context)
     because = call.exact_because or channel.why_uncompressed()
@@ -125,7 +129,7 @@ def _submit(
     seed = call.seed
     if seed is None or recipe.rounding == "nearest":
         seed = seeds.draw(recipe)
-    job = Job(group, plan, tensors, work, locate, call.kind, seed, after)
+    job = Job(group, plan, tensors, work, locate, call.kind, seed, call.before, after)
     for index, tensor in job.originals.items():
         if index in plan.written:
             check_writable(call.name, tensor)

@@ -23,6 +23,7 @@ class Job:
     Args:
         group: Held, so that it outlives the job.
         locate: Returns the site. The first time, that takes a transfer.
+        before: Called before any value is read. It may wait for other ranks.
         after: Called once the results are in place.
     """
 
@@ -35,10 +36,11 @@ class Job:
         locate: Callable[[], Site],
         kind: str,
         seed: int | None,
+        before: Callable[[], object] | None,
         after: Callable[[], object] | None,
     ) -> None:
         self.plan, self.work, self.group, self.kind = plan, work, group, kind
-        self._locate, self._after = locate, after
+        self._locate, self.before, self._after = locate, before, after
         self._sample = _stats.start_sample(kind)
         self.seed = seed
         self.tensors: list[Any] = [None] * FIRST_TENSOR + [*tensors]
@@ -71,6 +73,8 @@ class Job:
     def begin(self) -> list[Chunk]:
         """Do all that comes before the first chunk, and return the chunks."""
         plan, site = self.plan, self._locate()
+        if self.before is not None:
+            self.before()
         if plan.chunks is None:
             plan.compile(site)
         assert plan.chunks is not None

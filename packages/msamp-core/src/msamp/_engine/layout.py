@@ -108,6 +108,11 @@ class Context(NamedTuple):
     op: str | None
     rank: int
     ranks: int
+    width: int = 0
+
+    @property
+    def codec(self) -> Codec:
+        return Codec.of(self.recipe, self.ranks).by_rows(self.width)
 
 
 class Layout(NamedTuple):

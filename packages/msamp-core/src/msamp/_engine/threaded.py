@@ -130,7 +130,8 @@ class ThreadScheduler:
         if started:
             started[-1].start_chunks()
         while queued and self._idle:
-            if started and queued[0].plan.is_uncompressed:  # Making its group would wait.
+            # Both may wait: the first to make its group.
+            if started and (queued[0].plan.is_uncompressed or queued[0].before):
                 return
             if any(overlaps.collide(queued[0].extents, each.job.extents) for each in started):
                 return

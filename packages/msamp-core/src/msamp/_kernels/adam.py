@@ -14,8 +14,8 @@ def step(
 ) -> None:
     """Update a flat parameter and its moments in place, in one pass.
 
-    Low-bit moments and a bfloat16 parameter are rounded stochastically, block b from a hash of
-    `seed + b`. A float16 parameter is rounded to nearest.
+    Low-bit moments and a 16-bit parameter are rounded stochastically, block b from a hash of
+    `seed + b`.
     """
     check_values(parameter, parameter)
     check_values(gradient, parameter)

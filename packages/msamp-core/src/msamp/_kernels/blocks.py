@@ -1,5 +1,18 @@
-"""The definition of each format, in torch operators: from real values to codes, and back."""
+"""The definition of each format, in torch operators: from real values to codes, and back.
 
+Adam gives a weight a full step however small its gradient is, so on the wire a value must survive
+beside much larger ones. Where a format `keeps_small`, the sign of a block's scale tells its codes:
+
+| | Positive | Negative |
+| --- | --- | --- |
+| e4m3 | E4M3 | E5M2, if its nonzero values span over `E4M3_SPAN` |
+| int8 | tapered, if it has a zero or spans over `ROTATED_SPAN` | rotated |
+
+A *tapered* code stands for about its fourth power. That is a float whose mantissa has four bits at
+the top and loses one with each factor of 16, and whose range is 2**28.
+"""
+
+import dataclasses
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -7,18 +20,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from msamp._formats import FP8_FORMATS, Format
+from msamp._formats import FORMATS, FP8_FORMATS, Format
 from msamp._kernels import rotation
 from msamp._kernels.coded import (
     DECODED_CEILING,
+    E4M3_SPAN,
     LARGE,
     LARGE_FLOAT16,
     NAN_CODE,
+    ROTATED_SPAN,
     SCALE_FLOOR,
+    TAPERED_MAX,
+    TAPERED_SHIFT,
     Coded,
     for_each_value,
 )
 from msamp._kernels.seeds import random_bits
+
+_E5M2, _TAPERED = FORMATS["e5m2"], dataclasses.replace(FORMATS["int8"], max=TAPERED_MAX)
 
 
 class Sum(NamedTuple):
@@ -44,27 +63,34 @@ def power_of_two_above(least: Tensor) -> Tensor:
     return ((bits + 0x007FFFFF) & 0x7F800000).view(torch.float32).where(~least.isnan(), least)
 
 
-def with_new_scales(values: Sum, like: Coded, float16: bool) -> tuple[Tensor, Tensor]:
+def with_new_scales(
+    values: Sum, like: Coded, float16: bool, power_of_two: bool = False
+) -> tuple[Tensor, Tensor]:
     """Return the numbers to round, and a float32 scale for each block.
 
     Args:
         float16: The values will be decoded to that dtype.
+        power_of_two: The scales will be rounded to those for an FP8 matmul, which takes E4M3 alone.
     """
     blocks, format = _blocks(values.real, like.span), like.format
-    amax = blocks.abs().amax(dim=1)
-    moderate = amax <= (LARGE_FLOAT16 if float16 else LARGE)
+    magnitudes = blocks.abs()
+    amax = magnitudes.amax(dim=1)
+    moderate, scales = amax <= (LARGE_FLOAT16 if float16 else LARGE), scale_for(amax, format)
     if format.rotates:
-        # The zeros that pad a short last block keep it plain.
-        rotates = moderate & ~rotation.may_hold_a_zero_run(blocks)
+        least = magnitudes.amin(dim=1)  # The zeros that pad a short last block keep it plain.
+        rotates = moderate & (least > 0)
+        if format.keeps_small:
+            rotates &= amax <= least * ROTATED_SPAN
+            scales = scale_for(amax, _TAPERED)
         blocks = rotation.rotate(blocks).where(rotates[:, None], blocks)
         if values.rotated is not None and values.all_rotated is not None:
             blocks = values.rotated.where(values.all_rotated[:, None], blocks)
             rotates |= values.all_rotated
-        scales = scale_for(blocks.abs().amax(dim=1), format)
-        return blocks.flatten()[: len(values.real)], scales.where(
-            ~rotates | scales.isnan(), -scales
-        )
-    scales = scale_for(amax, format)
+        rotated_scales = scale_for(blocks.abs().amax(dim=1), format)
+        return blocks.flatten()[: len(values.real)], _flagged(rotated_scales, rotates, scales)
+    if format.keeps_small and not power_of_two:
+        least = magnitudes.masked_fill(magnitudes == 0, torch.inf).amin(dim=1)
+        scales = _flagged(scale_for(amax, _E5M2), amax > least * E4M3_SPAN, scales)
     if format.scale_dtype == torch.bfloat16:  # Up, so that no value saturates.
         scales = ((scales.view(torch.int32) + moderate.int() * 0xFFFF) & ~0xFFFF).view(
             torch.float32
@@ -75,13 +101,18 @@ def with_new_scales(values: Sum, like: Coded, float16: bool) -> tuple[Tensor, Te
 def write_codes(numbers: Tensor, target: Coded, seed: int | None) -> None:
     """Round with the target's scales. Only FP8 has codes for inf and NaN."""
     format = target.format
-    factors = target.scales.float().reciprocal()
-    scaled = numbers * for_each_value(factors, target.span, len(numbers))
-    magnitude = scaled.abs().nan_to_num(0.0).clamp(max=format.max)
-    codes, negative = _magnitude_codes(magnitude, format, seed), scaled.signbit() & ~scaled.isnan()
+    factors = for_each_value(target.scales.float().reciprocal(), target.span, len(numbers))
+    scaled = numbers * factors
+    magnitude, negative = scaled.abs().nan_to_num(0.0), scaled.signbit() & ~scaled.isnan()
+    if format.keeps_small and format.rotates:
+        tapered = (magnitude.view(torch.int32) >> 2) + TAPERED_SHIFT
+        magnitude = magnitude.where(factors < 0, tapered.view(torch.float32))
+    codes = _magnitude_codes(magnitude, format, seed)
     if format.rotates:
         codes = codes.where(~negative, -codes)
     elif format.name in FP8_FORMATS:
+        if format.keeps_small:
+            codes = _magnitude_codes(magnitude, _E5M2, seed).where(factors < 0, codes)
         codes = codes.masked_fill(numbers.isinf(), format.max_code + 1) | negative * 0x80
         codes = codes.masked_fill(scaled.isnan(), NAN_CODE)
     else:
@@ -95,8 +126,9 @@ def sum_rows(source: Coded, weight: float, numel: int) -> Sum:
     codes, scales = torch.atleast_2d(source.codes, source.scales.float())
     # The weight goes on the scales, ahead of the sum, so that an average that fits never overflows.
     terms = (
-        _numbers(row, source.format)[:numel] * for_each_value(factors, source.span, numel)
-        for row, factors in zip(codes, scales * weight, strict=True)
+        _numbers(row, source.format, for_each_value(own < 0, source.span, numel))
+        * for_each_value(own * weight, source.span, numel)
+        for row, own in zip(codes, scales, strict=True)
     )
     if not source.format.rotates:
         return Sum(_total(terms))
@@ -112,17 +144,28 @@ def _blocks(values: Tensor, length: int) -> Tensor:
     return F.pad(values, (0, -len(values) % length)).view(-1, length)
 
 
+def _flagged(scales: Tensor, chosen: Tensor, others: Tensor) -> Tensor:
+    """Return the chosen scales with a minus sign, unless they are NaN, and elsewhere `others`."""
+    return scales.where(scales.isnan(), -scales).where(chosen, others)
+
+
 def _total(terms: Iterable[Tensor]) -> Tensor:
     rest = iter(terms)
     total: Tensor = sum(rest, start=next(rest))
     return total
 
 
-def _numbers(codes: Tensor, format: Format) -> Tensor:
-    """Return what one row of codes stands for, before its scales."""
+def _numbers(codes: Tensor, format: Format, flagged: Tensor) -> Tensor:
+    """Return what a row of codes stands for, before its scales. `flagged`: where those are < 0."""
     if format.code_bits == 8:
-        return codes.view(format.dtype).float()
-    halves = torch.stack([codes & 0xF, codes >> 4], dim=1).flatten()
+        numbers = codes.view(format.dtype).float()
+        if not format.keeps_small:
+            return numbers
+        if not format.rotates:
+            return codes.view(_E5M2.dtype).float().where(flagged, numbers)
+        powers = (numbers.abs().clamp(min=1).view(torch.int32) - TAPERED_SHIFT) << 2
+        return numbers.where(flagged, powers.view(torch.float32) * numbers.sign())
+    halves = torch.stack([codes & 0xF, codes >> 4], dim=1).flatten()[: len(flagged)]
     # In E4M3's layout these bits stand for a 64th of their value.
     return ((halves & 8) << 4 | (halves & 7) << 2).view(torch.float8_e4m3fn).float() * 64
 
@@ -130,6 +173,7 @@ def _numbers(codes: Tensor, format: Format) -> Tensor:
 def _magnitude_codes(magnitude: Tensor, format: Format, seed: int | None) -> Tensor:
     """Round to nearest even, or up with the probability that makes the mean exact."""
     lowest, fraction_bits = 128 - format.bias, 23 - format.mantissa_bits
+    magnitude = magnitude.clamp(max=format.max)
     exponent = (magnitude.view(torch.int32) >> 23).clamp(min=lowest)
     steps = magnitude / ((exponent - format.mantissa_bits) << 23).view(torch.float32)
     if seed is None:

@@ -37,8 +37,8 @@ def encode(
 ) -> None:
     """Write `values` to `target`, in one pass (two to find a scale for the whole tensor).
 
-    A block with inf or NaN gets a NaN scale. With `keep_scales`, for FP8, the target's scales
-    are used as they are: finite values then saturate, and the others get non-finite codes.
+    A block with inf or NaN gets a NaN scale. With `keep_scales`, for plain FP8, the target's
+    scales are used as they are: finite values then saturate, and others get non-finite codes.
     """
     check_coded(target, values, single_row=True)
     check_values(values, values)

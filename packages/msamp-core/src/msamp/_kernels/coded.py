@@ -24,6 +24,18 @@ rounded down.
 """
 
 
+E4M3_SPAN, ROTATED_SPAN = 3e5, 1024.0
+"""How many times its smallest magnitude a block's largest may be.
+
+Within the first E4M3 rounds no value to zero. Within the second a rotation's noise is at most a few
+times the smallest value.
+"""
+
+TAPERED_MAX = 124.0
+TAPERED_SHIFT = 0x3F800000 - ((127 - 21 << 23) >> 2)
+"""The bits of a tapered code, as a float32, are a quarter of its number's bits plus this."""
+
+
 class Coded(NamedTuple):
     """Codes with their scales: real = code * scale of its block, unless that is rotated.
 

@@ -6,7 +6,9 @@ and writing what was read changes no value, so a checkpoint of real values resum
 Both moments are rounded stochastically: rounded to nearest, a decay of less than half a step would
 be undone every time. Where a block's range runs out, both err towards a smaller update:
 
-- The first moment is E4M3 or float16, and its subnormals are rounded toward zero.
+- The first moment is E4M3 or float16, and its subnormals are rounded toward zero. It is stored
+  divided by its *unit*: the power of two just below the stored root of its own second moment. That
+  ratio is about the size of the weight's update, however large its neighbours' gradients are.
 - The second is stored as its square root, which doubles the range that float16 covers. A root that
   is not zero is at least the smallest normal number.
 - In one byte, that root has no sign and no subnormals: EEEE.MMMM stands for 2**E * (1 + M / 16),
@@ -35,7 +37,8 @@ _REAL_DTYPES = {torch.uint8: FORMATS["e4m3"].dtype, torch.float16: torch.float16
 _DROPPED_BITS = {torch.uint8: 20, torch.float16: 13}  # Of float32's mantissa.
 
 BYTE_ROOT_MIN, BYTE_ROOT_MAX, BYTE_ROOT_DROPPED_BITS = 1.0625, 63488.0, 19
-_ONE_BITS = 0x3F800000
+_ONE_BITS, _EXPONENT_BITS = 0x3F800000, 0x7F800000
+TOP_UNIT = 2.0**15
 
 
 class Moment(NamedTuple):
@@ -72,36 +75,34 @@ def zeros(numel: int, dtype: torch.dtype, device: torch.device) -> Moment:
     return Moment(codes, codes.new_ones(block_count(numel, BLOCK_SIZE), dtype=torch.float32))
 
 
-def read_first(moment: Moment, factor: float = 1.0) -> Tensor:
-    """Return the first moment times `factor`, as a new float32 tensor."""
+def read_first(moment: Moment, second: Moment | None, factor: float = 1.0) -> Tensor:
+    """Return the first moment, as `read_second` does `second`. None: it was stored with no unit."""
     codes, scales = moment
     if scales is None:
         return codes * factor
     stored = codes.view(_REAL_DTYPES[codes.dtype]).float()
+    if second is not None:
+        stored = stored * _units(second)
     return stored * for_each_value(scales * factor, BLOCK_SIZE, len(codes))
 
 
 def read_second(moment: Moment, factor: float = 1.0) -> Tensor:
-    """Return the second moment, as `read_first` does the first."""
+    """Return the second moment times `factor`, as a new float32 tensor."""
     codes, scales = moment
     if scales is None:
         return codes * factor
-    if codes.dtype == torch.uint8:
-        bits = (codes.int() << BYTE_ROOT_DROPPED_BITS) + _ONE_BITS
-        root = bits.view(torch.float32).where(codes != 0, 0.0)
-    else:
-        root = codes.float()
+    root = _roots(codes)
     return root * root * for_each_value(scales * scales * factor, BLOCK_SIZE, len(codes))
 
 
-def write_first(moment: Moment, real: Tensor, random: Tensor | None = None) -> None:
-    """Store float32 values, with 32 random bits for each, or to nearest without."""
+def write_first(moment: Moment, second: Moment, real: Tensor, random: Tensor | None = None) -> None:
+    """Store the first moment, as `write_second` has stored `second`."""
     codes, scales = moment
     if scales is None:
         codes.copy_(real)
         return
     dtype, dropped = _REAL_DTYPES[codes.dtype], _DROPPED_BITS[codes.dtype]
-    scaled = _rescale(real, scales, torch.finfo(dtype).max, FIRST_SCALE_FLOOR)
+    scaled = _rescale(real / _units(second), scales, torch.finfo(dtype).max, FIRST_SCALE_FLOOR)
     noise = 1 << (dropped - 1) if random is None else random & ((1 << dropped) - 1)
     spacing = torch.finfo(dtype).smallest_normal * 2.0 ** (dropped - 23)  # Of the subnormals.
     rounded = (dither(scaled, noise, dropped) / spacing).trunc() * spacing
@@ -109,7 +110,7 @@ def write_first(moment: Moment, real: Tensor, random: Tensor | None = None) -> N
 
 
 def write_second(moment: Moment, real: Tensor, random: Tensor | None = None) -> None:
-    """Store the second moment, as `write_first` does the first."""
+    """Store float32 values, with 32 random bits for each, or to nearest without."""
     codes, scales = moment
     if scales is None:
         codes.copy_(real)
@@ -132,9 +133,45 @@ def dither(values: Tensor, noise: Tensor | int, dropped_bits: int) -> Tensor:
     return bits.to(torch.int32).view(torch.float32)
 
 
+def dither_weights(values: Tensor, dtype: torch.dtype, random: Tensor) -> Tensor:
+    """Round float32 values stochastically to those that `dtype` has."""
+    if dtype == torch.float32:
+        return values
+    if dtype == torch.bfloat16:
+        return dither(values, random & 0xFFFF, 16).where(~values.isnan(), values)
+    # Subnormals have the spacing of the lowest normal numbers, so they are rounded among those.
+    normal = torch.finfo(dtype).smallest_normal
+    lift = (values.abs() < normal) * normal
+    rounded = dither(values.abs() + lift, random & 0x1FFF, 13) - lift
+    return rounded.copysign(values).where(~values.isnan(), values)
+
+
 def exact_sqrt(values: Tensor) -> Tensor:
     """Return correctly rounded square roots, which torch's float32 kernels do not promise."""
     return values.double().sqrt().float()
+
+
+def _roots(codes: Tensor) -> Tensor:
+    if codes.dtype != torch.uint8:
+        return codes.float()
+    bits = (codes.int() << BYTE_ROOT_DROPPED_BITS) + _ONE_BITS
+    return bits.view(torch.float32).where(codes != 0, 0.0)
+
+
+def _units(second: Moment) -> Tensor:
+    """The scales of the roots are left out, since a block's first moments have a scale too.
+
+    Where the second moment is zero, as after a reset, the unit is that of the block's top.
+    """
+    codes, scales = second
+    if scales is None:  # Halving the bits halves the exponent.
+        own = codes.abs().view(torch.int32)
+        top = F.pad(own, (0, -len(own) % BLOCK_SIZE)).view(-1, BLOCK_SIZE).amax(dim=1)
+        top = for_each_value(top.masked_fill(top == 0, _ONE_BITS), BLOCK_SIZE, len(own))
+        bits = (own.where(own != 0, top) >> 1) + (_ONE_BITS >> 1)
+    else:
+        bits = _roots(codes).masked_fill(codes == 0, TOP_UNIT).view(torch.int32)
+    return (bits & _EXPONENT_BITS).view(torch.float32)
 
 
 def _rescale(real: Tensor, scales: Tensor, top: float, floor: float) -> Tensor:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from msamp._formats import Format
 from msamp._kernels.coded import Coded
 from msamp._kernels.moments import Factors, Moment
 from msamp._kernels.segments import Column, Kernel, Stage, addresses_of
@@ -45,7 +46,8 @@ def bind(tensors: Sequence[Tensor | None], device: torch.device) -> "array[int]"
 
 def load_table(table: Column, stage: Stage, device: torch.device) -> Kernel:
     table = np.ascontiguousarray(table)
-    settings = _FORMATS[stage.codec.format.name], stage.codec.block_size or 0, *stage[1:]
+    codec = stage.codec
+    settings = *_format(codec.format), codec.block_size or 0, codec.width, *stage[1:]
     arguments = table.ctypes.data, len(table), settings
 
     def transcode(addresses: "array[int]", scratch: Tensor, seed: int | None) -> None:
@@ -81,6 +83,10 @@ def _values(tensor: Tensor) -> tuple[int, int]:
     return _address(tensor), _DTYPES[tensor.dtype]
 
 
+def _format(format: Format) -> tuple[int, bool]:
+    return _FORMATS[format.name], format.keeps_small
+
+
 def _moment(moment: Moment) -> tuple[int, int, int]:
     scales = 0 if moment.scales is None else _address(moment.scales)
     return _address(moment.codes), scales, _STORAGES[moment.codes.dtype]
@@ -91,4 +97,4 @@ def _coded(coded: Coded) -> tuple[int, ...]:
     rows = 1, 0, 0
     if codes.dim() == 2:
         rows = len(codes), codes.stride(0), scales.stride(0) * scales.element_size()
-    return _address(codes), _address(scales), *rows, _FORMATS[coded.format.name], coded.span
+    return _address(codes), _address(scales), *rows, *_format(coded.format), coded.span

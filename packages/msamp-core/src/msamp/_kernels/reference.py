@@ -3,13 +3,13 @@
 It runs on any device and never reads a value back to the host.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from msamp._formats import FLOAT_DTYPES, block_count
+from msamp._formats import FLOAT_DTYPES, Codec, block_count
 from msamp._kernels import blocks, moments, segments
 from msamp._kernels.blocks import Sum, power_of_two_above, scale_for
 from msamp._kernels.coded import DECODED_CEILING, SCALE_FLOOR, Coded
@@ -53,7 +53,8 @@ def load_table(table: Column, stage: Stage, device: torch.device) -> Kernel:
     def transcode(tensors: Sequence[Any], scratch: Tensor, seed: int | None) -> None:
         memory = [scratch, *tensors[1:]]
         for segment in table.tolist():
-            _transcode(segment, stage, memory, seed)
+            for row in _rows(segment, stage.codec):
+                _transcode(row, stage, memory, seed)
 
     return transcode
 
@@ -64,7 +65,7 @@ def adam_step(
     p, g = parameter.float(), gradient.float()
     if by.l2:
         g = g + p * by.l2
-    m = moments.read_first(exp_avg, by.beta1) + g * by.gain1
+    m = moments.read_first(exp_avg, exp_avg_sq, by.beta1) + g * by.gain1
     v = moments.read_second(exp_avg_sq, by.beta2) + g * by.gain2 * g
     p = p * by.decay - m * by.step_size / (moments.exact_sqrt(v) + by.eps)
 
@@ -73,11 +74,22 @@ def adam_step(
     hashes = random_bits(seed, block_count(len(p), moments.BLOCK_SIZE), p.device)
     offsets = torch.arange(moments.BLOCK_SIZE, device=p.device) * 0x9E3779B9
     random = ((hashes[:, None] + offsets) & MASK).view(-1)[: len(p)]
-    if parameter.dtype == torch.bfloat16:
-        p = moments.dither(p, random & 0xFFFF, dropped_bits=16).where(~p.isnan(), p)
-    parameter.copy_(p)
-    moments.write_first(exp_avg, m, random)
+    parameter.copy_(moments.dither_weights(p, parameter.dtype, random))
     moments.write_second(exp_avg_sq, v, random)
+    moments.write_first(exp_avg, exp_avg_sq, m, random)
+
+
+def _rows(segment: list[int], codec: Codec) -> Iterator[list[int]]:
+    """Yield a segment for each row, or the segment itself."""
+    numel, noise, *flags = segment[:SOURCE]
+    operands = [Operand(*segment[at : at + 4]) for at in (SOURCE, TARGET, OTHER)]
+    width = codec.width if codec.width and operands[0].type != BYTES else max(numel, 1)
+    for first in range(0, numel, width):
+        row = [min(width, numel - first), noise + first, *flags]
+        for tensor, at, type, scales_at in operands:
+            nbytes = first * FLOAT_DTYPES[type].itemsize if type >= 0 else codec.codes_nbytes(first)
+            row += tensor, at + nbytes, type, scales_at + codec.scales_before(first)
+        yield row
 
 
 def _transcode(segment: list[int], stage: Stage, memory: list[Tensor], seed: int | None) -> None:
@@ -122,7 +134,7 @@ def _transcode(segment: list[int], stage: Stage, memory: list[Tensor], seed: int
         codes, scales = payloads(target)
         coded, numbers = Coded(codes[0], scales[0], format, block_size), real
         if block_size is not None:
-            numbers, new = blocks.with_new_scales(summed, coded, bool(float16))
+            numbers, new = blocks.with_new_scales(summed, coded, bool(float16), bool(power_of_two))
         elif source.type == CODED:  # The rows' scales bound their sum, alike on every owner.
             new = _average(rows.scales, stage).clamp(SCALE_FLOOR, DECODED_CEILING / format.max)
         else:

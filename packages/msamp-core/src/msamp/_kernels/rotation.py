@@ -13,8 +13,6 @@ from msamp._kernels.seeds import random_bits
 SIGNS_SEED = 0x5EED
 """Part of the stored format."""
 
-ZERO_GROUP = 16
-
 
 def rotate(blocks: Tensor) -> Tensor:
     """Each result is an average of the values, with signs, so nothing can overflow."""
@@ -23,17 +21,6 @@ def rotate(blocks: Tensor) -> Tensor:
 
 def unrotate(blocks: Tensor) -> Tensor:
     return _hadamard(blocks) * _signs(blocks)
-
-
-def may_hold_a_zero_run(blocks: Tensor) -> Tensor:
-    """Return which blocks could have part of a run of 32 zeros, which a rotation would fill.
-
-    A run inside a block covers an aligned group of 16. Any other reaches one of the block's ends.
-    The rest of that run may be on another rank, so one zero there has to count.
-    """
-    zero = blocks == 0
-    groups: Tensor = zero.unflatten(1, (-1, ZERO_GROUP))
-    return zero[:, 0] | zero[:, -1] | groups.all(2).any(1)
 
 
 def _signs(blocks: Tensor) -> Tensor:

@@ -1,10 +1,13 @@
 """The arguments that all collectives share."""
 
+import math
 import sys
 import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from msamp._engine.entry import Call
@@ -19,9 +22,14 @@ class GroupProxy:
     """Something that stands for a process group, and can be passed in its place."""
 
     finishes_at_wait = False
+    exact_if: Callable[[], str | None] | None = None
 
     def __init__(self, group: ProcessGroup) -> None:
         self._group = group
+
+    def _why_exact(self) -> str | None:
+        """Call it once for each collective."""
+        return _exact.any_block() or (self.exact_if and self.exact_if())
 
 
 def make_call(
@@ -35,9 +43,20 @@ def make_call(
 ) -> Call:
     check_recipe(recipe)
     at_wait = isinstance(group, GroupProxy) and group.finishes_at_wait
-    exact = _exact.any_block() if of_activations or isinstance(group, GroupProxy) else None
+    exact = _exact.any_block() if of_activations else None
+    if isinstance(group, GroupProxy):
+        exact = group._why_exact()
     group = real_group(group)
     return Call(name, group, recipe, kind or name, async_op, seed, of_activations, at_wait, exact)
+
+
+def by_rows(call: Call, tensors: Sequence[Tensor]) -> Call:
+    """Keep a call's blocks inside the last dimension of these tensors, which all ranks know.
+
+    The scratch has to hold a row for each rank, and a row too long for that is no token.
+    """
+    width = math.gcd(*(t.shape[-1] for t in tensors if isinstance(t, Tensor) and t.dim() > 1))
+    return call._replace(width=width) if width * call.group.size() <= 1 << 24 else call
 
 
 def real_group(group: Any) -> ProcessGroup:

@@ -16,7 +16,7 @@ from msamp._engine.entry import Call, check_tensors
 from msamp._engine.guards import collective
 from msamp._formats import Recipe
 from msamp.distributed import _lists
-from msamp.distributed._call import is_outsider, make_call, root_of
+from msamp.distributed._call import by_rows, is_outsider, make_call, root_of
 from msamp.distributed._cuts import Cut
 
 
@@ -127,11 +127,13 @@ def all_to_all_single(
 
 def gather_one(call: Call, output: Tensor, input: Tensor) -> Work | None:
     cut = _equal_shares(call, output, "output_tensor", input, "input_tensor")
+    call = _by_shares(call, input, output)
     return _lists.all_gather(call, [output], [input], [cut])
 
 
 def reduce_scatter_one(call: Call, output: Tensor, input: Tensor, op: Any) -> Work | None:
     cut = _equal_shares(call, input, "input", output, "output")
+    call = _by_shares(call, output, input)
     return _lists.reduce_scatter(call, [output], [input], [cut], op)
 
 
@@ -145,7 +147,16 @@ def all_to_all_one(
     check_tensors(call.name, [input, output])
     sends = _split_counts(call, input, input_split_sizes, "input")
     receives = _split_counts(call, output, output_split_sizes, "output")
+    call = by_rows(call, [input, output]) if call.of_activations else call
     return _lists.all_to_all(call, [output], [input], receives, sends)
+
+
+def _by_shares(call: Call, share: Tensor, whole: Tensor) -> Call:
+    """Either may be a flat buffer. The rows of the whole count if each share has whole ones."""
+    if not call.of_activations or not share.numel():
+        return call
+    fits = whole.dim() > 1 and share.numel() % whole.shape[-1] == 0
+    return by_rows(call, [whole if share.dim() < 2 and fits else share])
 
 
 def _equal_shares(call: Call, whole: Tensor, whole_role: str, one: Tensor, one_role: str) -> Cut:

@@ -13,7 +13,7 @@ from msamp._engine.entry import Call, check_tensors
 from msamp._engine.guards import collective
 from msamp._formats import Recipe, check_recipe
 from msamp.distributed import _collectives, _lists, sharded
-from msamp.distributed._call import GroupProxy, make_call, real_group, root_of
+from msamp.distributed._call import GroupProxy, by_rows, make_call, real_group, root_of
 
 
 class FP8Group(GroupProxy):
@@ -22,6 +22,8 @@ class FP8Group(GroupProxy):
     Floating SUM and AVG reductions, all-gathers and all-to-alls go as FP8, in their list and
     coalesced forms too. Everything else is exact. It hashes and compares as the real group, and has
     its attributes.
+
+    A block never crosses a tensor's last dimension, so that no token changes another.
 
     It cannot tell training from a checkpoint, or activations from a loss. Give it only to code
     whose every such call may be rounded: never to FSDP, or to a cross entropy. It only acts where
@@ -37,6 +39,8 @@ class FP8Group(GroupProxy):
         finishes_at_wait: Set it if all ranks wait for each asynchronous call on this group at the
             same point. On a GPU, what follows a transfer is then queued at `wait()`, which keeps it
             from blocking later kernels under CUDA_DEVICE_MAX_CONNECTIONS=1.
+        exact_if: Called before each collective. If it returns a reason, as it must on all ranks
+            alike, that one is exact.
     """
 
     def __init__(
@@ -91,7 +95,7 @@ class FP8Group(GroupProxy):
     def reduce(self, tensors: Sequence[Tensor], opts: Any) -> Work | None:
         if _premultiplies(opts):
             return self._exact("reduce", "op PREMUL_SUM", tensors)(tensors, opts)
-        call = self._call("reduce")
+        call = by_rows(self._call("reduce"), tensors)
         return _lists.all_reduce(
             call, tensors, op_of(opts), dst=root_of(call, "dst", None, opts.rootRank)
         )
@@ -111,10 +115,12 @@ class FP8Group(GroupProxy):
     ) -> Work | None:
         return self.allgather_coalesced(list(zip(*outputs, strict=True)), inputs)
 
+    @collective
     def allgather_coalesced(
         self, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], opts: Any = None
     ) -> Work | None:
-        return sharded.all_gather(outputs, inputs, **self._settings("all_gather_into_tensor"))
+        call = by_rows(self._call("all_gather_into_tensor"), [t for own in outputs for t in own])
+        return sharded._all_gather(call, outputs, inputs)
 
     @collective
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work | None:
@@ -133,15 +139,15 @@ class FP8Group(GroupProxy):
             [self.reduce_scatter_single(*pair, opts) for pair in zip(outputs, inputs, strict=True)]
         )
 
+    @collective
     def reduce_scatter(
         self, outputs: Sequence[Tensor], inputs: Sequence[Sequence[Tensor]], opts: Any = None
     ) -> Work | None:
         if _premultiplies(opts):
             return self._exact("reduce_scatter", "op PREMUL_SUM", inputs[0])(outputs, inputs, opts)
         by_owner = list(zip(*inputs, strict=True))
-        return sharded.reduce_scatter(
-            outputs, by_owner, op_of(opts), **self._settings("reduce_scatter_tensor")
-        )
+        call = by_rows(self._call("reduce_scatter_tensor"), [t for own in inputs for t in own])
+        return sharded._reduce_scatter(call, outputs, by_owner, op_of(opts))
 
     @collective
     def all_to_all_single(
@@ -164,6 +170,9 @@ class FP8Group(GroupProxy):
         call = self._call("all_to_all_single")
         check_tensors(call.name, [*inputs, *outputs])
         receives, sends = ([tensor.numel() for tensor in each] for each in (outputs, inputs))
+        # Only the two ends of a transfer know its shape, so rows count only if all have one length.
+        if len({tensor.shape[1:][-1:] for tensor in (*inputs, *outputs)}) == 1:
+            call = by_rows(call, inputs)
         return _lists.all_to_all(call, outputs, inputs, receives, sends)
 
     # The names of torch 2.12 and older.
@@ -210,7 +219,20 @@ class FP8Group(GroupProxy):
     def _all_reduce(self, method: str, tensors: Sequence[Tensor], opts: Any) -> Work | None:
         if _premultiplies(opts):
             return self._exact(method, "op PREMUL_SUM", tensors)(tensors, opts)
-        return _lists.all_reduce(self._call("all_reduce"), tensors, op_of(opts))
+        call = self._call("all_reduce")
+        check_tensors(call.name, tensors)
+        # One call has one width. Rows that blocks divide can go with any flat tensor.
+        block, alike = self.recipe.block_size, dict[int, list[Tensor]]()
+        for tensor in tensors:
+            width = tensor.shape[-1] if tensor.dim() > 1 else 0
+            alike.setdefault(0 if block and width % block == 0 else width, []).append(tensor)
+        works = [
+            _lists.all_reduce(
+                by_rows(call, each) if width else call, each, op_of(opts), results=list(tensors)
+            )
+            for width, each in (alike or {0: []}).items()
+        ]
+        return _last(works)
 
     def _for_fp8(self) -> "FP8Group":
         if self._backend_is_coalescing:  # It would hold back phase one, which phase two needs.
@@ -221,10 +243,6 @@ class FP8Group(GroupProxy):
 
     def _call(self, name: str) -> Call:
         return make_call(name, self._for_fp8(), self.recipe, True, self._kind, of_activations=True)
-
-    def _settings(self, name: str) -> dict[str, Any]:
-        kind = self._kind or name
-        return {"group": self._for_fp8(), "async_op": True, "recipe": self.recipe, "kind": kind}
 
     def _exact(
         self, method: str, because: str, tensors: Tensor | Sequence[Tensor]

@@ -21,7 +21,7 @@ from msamp._engine.layout import (
     is_real,
 )
 from msamp._engine.ops import SUMS
-from msamp._formats import Codec, why_dtype_is_exact
+from msamp._formats import why_dtype_is_exact
 from msamp._kernels.segments import CODED, FIRST_TENSOR, NONE, Column
 from msamp.distributed._call import EXACT
 from msamp.distributed._cuts import ALL, Cut, cut_at_shards
@@ -35,6 +35,8 @@ def why_all_exact(context: Context, dtype: torch.dtype) -> str | None:
         return reason
     if context.op not in (None, *SUMS):
         return f"op {context.op}"
+    if context.width and context.codec.bytes_a_value >= 2:
+        return "short rows"
     return "group of one" if context.ranks == 1 else None
 
 
@@ -80,7 +82,7 @@ def sharded(context: Context, cuts: Sequence[Cut], shards: Sequence[int], gather
     _check_shards(context, found, index[own], own_at[own], own_type[own], own)
     pieces, reasons = _decide(context, found, found.numel * context.ranks)
     shard, whole = (FIRST_TENSOR + index, own_at, own_type), (found.tensor, found.at, found.type)
-    codec = Codec.of(context.recipe, context.ranks)
+    codec = context.codec
     if kept:
         whole = found.tensor, found.at, np.where(found.kept, CODED, found.type)
         pieces = pieces._replace(
@@ -106,7 +108,7 @@ def scattered(context: Context, cut: Cut, places: Sequence[tuple[int, int]]) -> 
     dtype = context.signature[0][0]
     found = _find(context._replace(signature=((dtype, cut.shard_numel * context.ranks),)), [cut])
     pieces, reasons = _decide(context, found, found.numel * context.ranks)
-    codec, (tensor, start) = Codec.of(context.recipe, context.ranks), np.array(places)[found.span].T
+    codec, (tensor, start) = context.codec, np.array(places)[found.span].T
     nbytes = np.where(found.kept, codec.nbytes(found.numel), found.numel * dtype.itemsize)
     before = np.cumsum(nbytes) - nbytes
     at = start + before - before[np.searchsorted(found.span, found.span)]
@@ -243,7 +245,7 @@ def _mixed(numbers: Column) -> Column:
 def _layout(
     context: Context, pieces: Pieces, reasons: list[str | None], dense: tuple[Region, Region] | None
 ) -> Layout:
-    return Layout(pieces.filled(), reasons, Codec.of(context.recipe, context.ranks), dense)
+    return Layout(pieces.filled(), reasons, context.codec, dense)
 
 
 def _check_shards(

@@ -14,7 +14,6 @@ from msamp import _stats
 from msamp._engine.channel import SWITCHED_OFF
 from msamp._engine.settings import forced_compression
 from msamp._formats import (
-    FORMATS,
     Codec,
     Recipe,
     check_recipe,
@@ -41,7 +40,7 @@ class RowCodec:
     def __init__(self, recipe: Recipe, kind: str) -> None:
         check_recipe(recipe)
         self._recipe, self._kind = recipe.for_forward(), kind
-        self._format = FORMATS[self._recipe.format]
+        self._format = Codec.on_the_wire(self._recipe.format, self._recipe.block_size).format
 
     def __repr__(self) -> str:
         """All that decides what a payload means. Both ends of a transfer must have the same."""

@@ -15,7 +15,7 @@ from torch.distributed import ProcessGroup, Work
 from msamp._engine.guards import collective
 from msamp._formats import Recipe, check_recipe
 from msamp.distributed import _collectives, _lists, _stock
-from msamp.distributed._call import make_call
+from msamp.distributed._call import by_rows, make_call
 from msamp.distributed._group import FP8Group
 
 __all__ = [
@@ -175,7 +175,7 @@ def _compressed(
         return _collectives.gather_one(call, output, x)
     if step == "reduce_scatter":
         return _collectives.reduce_scatter_one(call, output, x, dist.ReduceOp.SUM)
-    return _lists.all_reduce(call, [x], dist.ReduceOp.SUM)
+    return _lists.all_reduce(by_rows(call, [x]), [x], dist.ReduceOp.SUM)
 
 
 def _sum_in_place(x: Tensor, group: ProcessGroup, recipe: Recipe | None) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from msamp._formats import FLOAT_DTYPES, FORMATS, Codec
+from msamp._formats import FLOAT_DTYPES, Codec
 from msamp._kernels import backends, segments
 from msamp._kernels.segments import CODED, FIRST_TENSOR, SCRATCH, Kernel, Operand, Stage
 
@@ -139,7 +139,7 @@ def _decoder(
 ) -> tuple[Kernel, int]:
     """Return one launch that decodes all payloads, given as its scratch, and what it writes."""
     format, block_size, runs, _ = json.loads(packing)
-    codec, numel = Codec(FORMATS[format], block_size), np.repeat(*np.transpose(runs))
+    codec, numel = Codec.on_the_wire(format, block_size), np.repeat(*np.transpose(runs))
     at = np.cumsum(codec.nbytes(numel)) - codec.nbytes(numel)
     source = Operand(SCRATCH, at, CODED, at + codec.scales_at(numel))
     first = np.cumsum(numel) - numel

@@ -28,6 +28,7 @@ _ROOT_FLOOR_BITS = tl.constexpr(bits_of(moments.ROOT_SCALE_FLOOR))
 _E4M3_MAX_BITS = tl.constexpr(bits_of(448.0))
 _FLOAT16_MAX_BITS = tl.constexpr(bits_of(65504.0))
 _FLOAT16_NORMAL_BITS = tl.constexpr(bits_of(2.0**-14))
+_TOP_UNIT_BITS = tl.constexpr(bits_of(moments.TOP_UNIT))
 _ONE_BITS = tl.constexpr(bits_of(1.0))
 _BYTE_ROOT_MIN_BITS = tl.constexpr(bits_of(moments.BYTE_ROOT_MIN))
 _BYTE_ROOT_MAX_BITS = tl.constexpr(bits_of(moments.BYTE_ROOT_MAX))
@@ -85,64 +86,83 @@ def _step(
             p, g = load_real(parameter + at, mask), load_real(gradient + at, mask)
             if l2 is not None:
                 g += p * l2
-            m = _read_first(first + at, first_scales, blocks, beta1, mask, scale_mask) + g * gain1
-            v = _read_second(second + at, second_scales, blocks, beta2, mask, scale_mask)
+            stored = _stored_second(second + at, mask)
+            if second_scales is None:
+                v = stored * beta2
+            else:
+                scale = load(second_scales + blocks, scale_mask)
+                v = stored * stored * (scale * scale * beta2)
             v += g * gain2 * g
+            if first_scales is None:
+                m = load(first + at, mask) * beta1
+            else:
+                m = _stored_first(first + at, mask) * floats(_unit(stored, second_scales))
+                m *= load(first_scales + blocks, scale_mask) * beta1
+            m += g * gain1
             if MASKED:  # A NaN scale reaches the lanes past the end too.
                 m, v = tl.where(mask, m, 0.0), tl.where(mask, v, 0.0)
             root = tl.sqrt_rn(v)
             p = p * decay - tl.div_rn(m * step_size, root + eps)
 
             random = random_bits(seed, blocks) + columns.to(tl.uint32) * 0x9E3779B9
-            if parameter.dtype.element_ty == tl.int16:
-                p = tl.where(p == p, floats(_dither(bits(p), random & 0xFFFF, 16)), p)
-            store_real(parameter + at, p, mask)
+            store_real(parameter + at, _dither_weights(p, random, parameter), mask)
+            if second_scales is None:
+                tl.store(second + at, v, mask)
+                stored = v
+            else:
+                stored = _write_root(
+                    second + at, second_scales + blocks, root, random, mask, scale_mask
+                )
             if first_scales is None:
                 tl.store(first + at, m, mask)
             else:
-                _write_first(first + at, first_scales + blocks, m, random, mask, scale_mask)
-            if second_scales is None:
-                tl.store(second + at, v, mask)
-            else:
-                _write_root(second + at, second_scales + blocks, root, random, mask, scale_mask)
+                ratio = m * floats(-_unit(stored, second_scales) + (254 << 23))
+                _write_first(first + at, first_scales + blocks, ratio, random, mask, scale_mask)
 
 
 @triton.jit
-def _read_first(
-    codes: tl.tensor,
-    scales: tl.tensor,
-    blocks: tl.tensor,
-    factor: tl.tensor,
-    mask: tl.tensor,
-    scale_mask: tl.tensor,
-) -> tl.tensor:
+def _stored_first(codes: tl.tensor, mask: tl.tensor) -> tl.tensor:
     if codes.dtype.element_ty == tl.uint8:
         stored = widen(load(codes, mask), 3)
     else:
         stored = load_real(codes, mask)
-    return stored * (factor if scales is None else load(scales + blocks, scale_mask) * factor)
+    return stored
 
 
 @triton.jit
-def _read_second(
-    codes: tl.tensor,
-    scales: tl.tensor,
-    blocks: tl.tensor,
-    factor: tl.tensor,
-    mask: tl.tensor,
-    scale_mask: tl.tensor,
-) -> tl.tensor:
+def _stored_second(codes: tl.tensor, mask: tl.tensor) -> tl.tensor:
     if codes.dtype.element_ty == tl.uint8:
         code = load(codes, mask).to(tl.int32)
         stored = floats(tl.where(code != 0, (code << _BYTE_ROOT_DROPPED) + _ONE_BITS, 0))
     else:
         stored = load_real(codes, mask)
+    return stored
+
+
+@triton.jit
+def _unit(second: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    """Return the bits of the first moment's unit, from the second as it is stored."""
     if scales is None:
-        moment = stored * factor
+        own = bits(second) & MAGNITUDE_BITS
+        top = tl.max(own, axis=1, keep_dims=True)
+        own = tl.where(own != 0, own, tl.where(top != 0, top, _ONE_BITS))
+        unit = ((own >> 1) + (_ONE_BITS >> 1)) & INFINITY_BITS
     else:
-        scale = load(scales + blocks, scale_mask)
-        moment = stored * stored * (scale * scale * factor)
-    return moment
+        unit = tl.where(second == 0, _TOP_UNIT_BITS, bits(second) & INFINITY_BITS)
+    return unit
+
+
+@triton.jit
+def _dither_weights(values: tl.tensor, random: tl.tensor, to: tl.tensor) -> tl.tensor:
+    rounded = values
+    if to.dtype.element_ty == tl.int16:
+        rounded = floats(_dither(bits(values), random & 0xFFFF, 16))
+    elif to.dtype.element_ty == tl.float16:
+        magnitude = bits(values) & MAGNITUDE_BITS
+        lift = floats(tl.where(magnitude < _FLOAT16_NORMAL_BITS, _FLOAT16_NORMAL_BITS, 0))
+        rounded = floats(_dither(bits(floats(magnitude) + lift), random & 0x1FFF, 13)) - lift
+        rounded = floats(bits(rounded) | (bits(values) ^ magnitude))
+    return tl.where(values == values, rounded, values)
 
 
 @triton.jit
@@ -179,18 +199,20 @@ def _write_root(
     random: tl.tensor,
     mask: tl.tensor,
     scale_mask: tl.tensor,
-) -> None:
+) -> tl.tensor:
+    """Return the roots as they are stored."""
     BYTE: tl.constexpr = codes.dtype.element_ty == tl.uint8
     DROPPED: tl.constexpr = _BYTE_ROOT_DROPPED if BYTE else 13
     LEAST_BITS: tl.constexpr = _BYTE_ROOT_MIN_BITS if BYTE else _FLOAT16_NORMAL_BITS
     TOP_BITS: tl.constexpr = _BYTE_ROOT_MAX_BITS if BYTE else _FLOAT16_MAX_BITS
     scaled = _rescale(root, scales, scale_mask, TOP_BITS, _ROOT_FLOOR_BITS)
     rounded = _dither(tl.maximum(scaled, LEAST_BITS), random >> (32 - DROPPED), DROPPED)
+    stored = tl.where(floats(scaled) != 0, rounded, 0)
     if BYTE:
-        code = tl.where(floats(scaled) != 0, (rounded - _ONE_BITS) >> DROPPED, 0)
-        tl.store(codes, code.to(tl.uint8), mask)
+        tl.store(codes, (tl.maximum(stored - _ONE_BITS, 0) >> DROPPED).to(tl.uint8), mask)
     else:
-        tl.store(codes, floats(tl.where(floats(scaled) != 0, rounded, scaled)).to(tl.float16), mask)
+        tl.store(codes, floats(stored).to(tl.float16), mask)
+    return floats(stored)
 
 
 @triton.jit

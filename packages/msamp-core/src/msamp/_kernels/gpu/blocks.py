@@ -23,12 +23,16 @@ from msamp._kernels.gpu.numerics import (
     magnitude_code,
     widen,
 )
-from msamp._kernels.gpu.rotation import may_hold_a_zero_run, rotate, unrotate
+from msamp._kernels.gpu.rotation import rotate, unrotate
 
 INT8 = tl.constexpr(FORMATS["int8"].mantissa_bits)
 E2M1 = tl.constexpr(FORMATS["e2m1"].mantissa_bits)
 CEILING_BITS = tl.constexpr(bits_of(coded.DECODED_CEILING))
 FLOOR_BITS = tl.constexpr(bits_of(coded.SCALE_FLOOR))
+_E5M2_MAX_BITS = tl.constexpr(bits_of(FORMATS["e5m2"].max))
+_E4M3_SPAN, _ROTATED_SPAN = tl.constexpr(coded.E4M3_SPAN), tl.constexpr(coded.ROTATED_SPAN)
+_TAPERED_MAX_BITS = tl.constexpr(bits_of(coded.TAPERED_MAX))
+_TAPERED_SHIFT = tl.constexpr(coded.TAPERED_SHIFT)
 _LARGE = tl.constexpr(bits_of(coded.LARGE))
 _LARGE_FLOAT16 = tl.constexpr(bits_of(coded.LARGE_FLOAT16))
 
@@ -44,10 +48,11 @@ def sum_rows(
     mask: tl.tensor,
     scale_mask: tl.tensor,
     MANTISSA_BITS: tl.constexpr,
+    KEEPS_SMALL: tl.constexpr,
 ) -> Any:
     """Return the real sum. For int8 also the rotated rows' sum, and where there are no others."""
     scale = load_real(scales, scale_mask)
-    total = _numbers(load(codes, mask), MANTISSA_BITS) * (scale * weight)
+    total = _numbers(load(codes, mask), scale, MANTISSA_BITS, KEEPS_SMALL) * (scale * weight)
     rotated, rotated_rows = total, (scale < 0).to(tl.int32)
     if MANTISSA_BITS == INT8:
         nothing = floats(tl.full(total.shape, -(1 << 31), tl.int32))  # Adding -0.0 changes no bit.
@@ -55,7 +60,8 @@ def sum_rows(
     for index in range(1, ROWS):
         row = tl.full((), index, tl.int64)
         scale = load_real(scales + row * scales_stride, scale_mask)
-        term = _numbers(load(codes + row * codes_stride, mask), MANTISSA_BITS) * (scale * weight)
+        term = _numbers(load(codes + row * codes_stride, mask), scale, MANTISSA_BITS, KEEPS_SMALL)
+        term *= scale * weight
         if MANTISSA_BITS == INT8:
             rotated = tl.where(scale < 0, rotated + term, rotated)
             total = tl.where(scale < 0, total, total + term)
@@ -68,8 +74,10 @@ def sum_rows(
 
 
 @triton.jit
-def decoded(codes: tl.tensor, scale: tl.tensor, MANTISSA_BITS: tl.constexpr) -> tl.tensor:
-    real = _numbers(codes, MANTISSA_BITS) * scale
+def decoded(
+    codes: tl.tensor, scale: tl.tensor, MANTISSA_BITS: tl.constexpr, KEEPS_SMALL: tl.constexpr
+) -> tl.tensor:
+    real = _numbers(codes, scale, MANTISSA_BITS, KEEPS_SMALL) * scale
     if MANTISSA_BITS == INT8:
         real = tl.where(scale < 0, unrotate(real), real)
     return real
@@ -81,7 +89,9 @@ def with_new_scales(
     rotated: tl.tensor,
     all_rotated: tl.tensor,
     float16: tl.tensor,
+    power_of_two: tl.tensor,
     MANTISSA_BITS: tl.constexpr,
+    KEEPS_SMALL: tl.constexpr,
     MAX_BITS: tl.constexpr,
 ) -> Any:
     """Return the numbers to round, and their scales. `rotated` is that of `sum_rows`, or None."""
@@ -89,14 +99,24 @@ def with_new_scales(
     # The tensor comes first: Triton 3.8's interpreter fails on a constexpr minus a tensor.
     moderate = amax <= float16 * (_LARGE_FLOAT16 - _LARGE) + _LARGE
     if MANTISSA_BITS == INT8:
-        rotates = moderate & ~may_hold_a_zero_run(real)
+        least = tl.min(bits(real) & MAGNITUDE_BITS, axis=1, keep_dims=True)
+        rotates = moderate & (least > 0)
+        if KEEPS_SMALL:
+            rotates &= floats(amax) <= floats(least) * _ROTATED_SPAN
+        plain_scale = scale_for(amax, _TAPERED_MAX_BITS if KEEPS_SMALL else MAX_BITS)
         real = tl.where(rotates, rotate(real), real)
         if rotated is not None:
             real, rotates = tl.where(all_rotated, rotated, real), rotates | all_rotated
-        amax = block_amaxes(real)
-        scale = scale_for(amax, MAX_BITS) * tl.where(rotates, -1.0, 1.0)
+        scale = tl.where(rotates, -scale_for(block_amaxes(real), MAX_BITS), plain_scale)
     elif MANTISSA_BITS == E2M1:
         scale = floats((bits(scale_for(amax, MAX_BITS)) + tl.where(moderate, 0xFFFF, 0)) & ~0xFFFF)
+    elif KEEPS_SMALL:
+        # Less one, a zero is the largest of unsigned numbers.
+        below = ((bits(real) & MAGNITUDE_BITS) - 1).to(tl.uint32, bitcast=True)
+        least = tl.min(below, axis=1, keep_dims=True).to(tl.int32, bitcast=True) + 1
+        wide = (floats(amax) > floats(least) * _E4M3_SPAN) & (power_of_two == 0)
+        scale = scale_for(amax, tl.where(wide, _E5M2_MAX_BITS, MAX_BITS))
+        scale = tl.where(wide, -scale, scale)
     else:
         scale = scale_for(amax, MAX_BITS)
     return real, scale
@@ -109,8 +129,8 @@ def block_amaxes(real: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def scale_for(amax: tl.tensor, MAX_BITS: tl.constexpr) -> tl.tensor:
-    largest = floats(tl.full(amax.shape, MAX_BITS, tl.int32))
+def scale_for(amax: tl.tensor, max_bits: tl.tensor) -> tl.tensor:
+    largest = floats(tl.zeros(amax.shape, tl.int32) + max_bits)
     scale = tl.div_rn(floats(tl.minimum(amax, CEILING_BITS)), largest)
     return floats(tl.where(amax < INFINITY_BITS, tl.maximum(bits(scale), FLOOR_BITS), NAN_BITS))
 
@@ -121,13 +141,18 @@ def codes_for(
     scale: tl.tensor,
     random: tl.tensor,
     MANTISSA_BITS: tl.constexpr,
+    KEEPS_SMALL: tl.constexpr,
     BIAS: tl.constexpr,
     MAX_BITS: tl.constexpr,
 ) -> tl.tensor:
     scaled = real * tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale)
-    code = magnitude_code(
-        tl.minimum(bits(scaled) & MAGNITUDE_BITS, MAX_BITS), random, MANTISSA_BITS, BIAS
-    )
+    magnitude = bits(scaled) & MAGNITUDE_BITS
+    if KEEPS_SMALL and MANTISSA_BITS == INT8:
+        magnitude = tl.where(scale < 0, magnitude, (magnitude >> 2) + _TAPERED_SHIFT)
+    code = magnitude_code(tl.minimum(magnitude, MAX_BITS), random, MANTISSA_BITS, BIAS)
+    if KEEPS_SMALL and MANTISSA_BITS != INT8:
+        e5m2 = magnitude_code(tl.minimum(magnitude, _E5M2_MAX_BITS), random, 2, 15)
+        code = tl.where(scale < 0, e5m2, code)
     if MANTISSA_BITS == INT8:
         code = tl.where(scaled == scaled, tl.where(scaled < 0, -code, code), 0)
     elif MANTISSA_BITS == E2M1:
@@ -142,10 +167,15 @@ def codes_for(
 
 
 @triton.jit
-def _numbers(codes: tl.tensor, MANTISSA_BITS: tl.constexpr) -> tl.tensor:
+def _numbers(
+    codes: tl.tensor, scale: tl.tensor, MANTISSA_BITS: tl.constexpr, KEEPS_SMALL: tl.constexpr
+) -> tl.tensor:
     """Return what bytes of codes stand for, before their scales."""
     if MANTISSA_BITS == INT8:
         numbers = codes.to(tl.int8, bitcast=True).to(tl.float32)
+        if KEEPS_SMALL:
+            power = (bits(numbers) - _TAPERED_SHIFT) << 2 | (bits(numbers) & ~MAGNITUDE_BITS)
+            numbers = tl.where((scale < 0) | (numbers == 0), numbers, floats(power))
     elif MANTISSA_BITS == E2M1:
         halves = tl.interleave(codes & 0xF, codes >> 4).to(tl.int32)
         # In float16's layout these bits stand for their value / 2**14.
@@ -153,4 +183,6 @@ def _numbers(codes: tl.tensor, MANTISSA_BITS: tl.constexpr) -> tl.tensor:
         numbers = narrow.to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
     else:
         numbers = widen(codes, MANTISSA_BITS)
+        if KEEPS_SMALL:
+            numbers = tl.where(scale < 0, widen(codes, 2), numbers)
     return numbers

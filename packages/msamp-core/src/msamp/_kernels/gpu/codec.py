@@ -55,6 +55,7 @@ def tiling(format: Format, block_size: int | None) -> dict[str, Any]:
     width = triton.next_power_of_2(block)
     return {
         "MANTISSA_BITS": format.mantissa_bits,
+        "KEEPS_SMALL": format.keeps_small,
         "BIAS": format.bias,
         "MAX_BITS": bits_of(format.max),
         "IN_A_BYTE": 8 // format.code_bits,
@@ -101,6 +102,7 @@ def _encode_or_decode(
     numel: tl.tensor,
     KEEP_SCALES: tl.constexpr,
     MANTISSA_BITS: tl.constexpr,
+    KEEPS_SMALL: tl.constexpr,
     BIAS: tl.constexpr,
     MAX_BITS: tl.constexpr,
     IN_A_BYTE: tl.constexpr,
@@ -136,6 +138,7 @@ def _encode_or_decode(
                     code_mask,
                     scale_mask,
                     MANTISSA_BITS,
+                    KEEPS_SMALL,
                 )
                 store_real(out + at, real, mask)
             else:
@@ -145,9 +148,9 @@ def _encode_or_decode(
                 else:
                     float16 = 1 if values.dtype.element_ty == tl.float16 else 0
                     real, scale = with_new_scales(
-                        real, None, None, float16, MANTISSA_BITS, MAX_BITS
+                        real, None, None, float16, 0, MANTISSA_BITS, KEEPS_SMALL, MAX_BITS
                     )
                     store_real(scales + scale_at, scale, scale_mask)
                 random = None if seed is None else random_bits(seed, at)
-                rounded = codes_for(real, scale, random, MANTISSA_BITS, BIAS, MAX_BITS)
+                rounded = codes_for(real, scale, random, MANTISSA_BITS, KEEPS_SMALL, BIAS, MAX_BITS)
                 tl.store(codes + code_at, rounded, code_mask)

@@ -9,7 +9,7 @@ import triton.language as tl
 from msamp._kernels import rotation
 from msamp._kernels.gpu.numerics import bits, floats, random_bits
 
-_SIGNS_SEED, _ZERO_GROUP = tl.constexpr(rotation.SIGNS_SEED), tl.constexpr(rotation.ZERO_GROUP)
+_SIGNS_SEED = tl.constexpr(rotation.SIGNS_SEED)
 
 
 @triton.jit
@@ -20,18 +20,6 @@ def rotate(tile: tl.tensor) -> tl.tensor:
 @triton.jit
 def unrotate(tile: tl.tensor) -> tl.tensor:
     return _hadamard(tile) * _signs(tile.shape[1])
-
-
-@triton.jit
-def may_hold_a_zero_run(tile: tl.tensor) -> tl.tensor:
-    BLOCKS: tl.constexpr = tile.shape[0]
-    WIDTH: tl.constexpr = tile.shape[1]
-    columns = tl.arange(0, WIDTH)[None, :]
-    at_an_end = (columns == 0) | (columns == WIDTH - 1)
-    # A zero at an end counts as a whole group of them.
-    zeros = tl.where(tile == 0, tl.where(at_an_end, _ZERO_GROUP, 1), 0)
-    groups = tl.sum(tl.reshape(zeros, (BLOCKS, WIDTH // _ZERO_GROUP, _ZERO_GROUP)), axis=2)
-    return tl.max(groups, axis=1, keep_dims=True) >= _ZERO_GROUP
 
 
 @triton.jit

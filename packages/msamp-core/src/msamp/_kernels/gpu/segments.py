@@ -63,7 +63,12 @@ def load_table(table: Column, stage: Stage, device: torch.device) -> Kernel:
         return lambda bound, *rest: slow(reference.bind(bound.tensors, device), *rest)
     constants = tiling(stage.codec.format, stage.codec.block_size)
     # Each program looks up its segment and its place in that, rather than search the table.
-    counts = -(-table[:, segments.NUMEL] // (constants["BLOCKS"] * constants["BLOCK"]))
+    codec, numel = stage.codec, table[:, segments.NUMEL]
+    blocks = -(-numel // constants["BLOCK"])
+    if codec.width:
+        by_rows = codec.scales_nbytes(numel) // codec.scale_bytes
+        blocks = np.where(table[:, segments.SOURCE + 2] == segments.BYTES, blocks, by_rows)
+    counts = -(-blocks // constants["BLOCKS"])
     tiles = np.empty((counts.sum(), 2), np.int32)
     tiles[:, 0] = np.repeat(np.arange(len(table)), counts)
     tiles[:, 1] = np.arange(len(tiles)) - np.repeat(np.cumsum(counts) - counts, counts)
@@ -81,6 +86,7 @@ def load_table(table: Column, stage: Stage, device: torch.device) -> Kernel:
         divisor=None if stage.divisor == 1 else stage.divisor,
         feedback=stage.feedback or None,
         ROWS=stage.rows,
+        ROW_LENGTH=codec.width,
         DIFFERENCES=stage.differences,
         KINDS=tuple(map(int, np.unique((types - segments.NONE) @ [64, 8, 1]))),
         **constants,
@@ -112,9 +118,11 @@ def _transcode(
     divisor: tl.tensor,
     feedback: tl.tensor,
     ROWS: tl.constexpr,
+    ROW_LENGTH: tl.constexpr,
     DIFFERENCES: tl.constexpr,
     KINDS: tl.constexpr,
     MANTISSA_BITS: tl.constexpr,
+    KEEPS_SMALL: tl.constexpr,
     BIAS: tl.constexpr,
     MAX_BITS: tl.constexpr,
     IN_A_BYTE: tl.constexpr,
@@ -160,12 +168,14 @@ def _transcode(
                 divisor,
                 feedback,
                 ROWS,
+                0 if KINDS[CASE // 2] // 64 + _NONE == _BYTES else ROW_LENGTH,
                 DIFFERENCES,
                 KINDS[CASE // 2] // 64 + _NONE,
                 KINDS[CASE // 2] // 8 % 8 + _NONE,
                 KINDS[CASE // 2] % 8 + _NONE,
                 CASE % 2 == 1,
                 MANTISSA_BITS,
+                KEEPS_SMALL,
                 BIAS,
                 MAX_BITS,
                 IN_A_BYTE,
@@ -218,12 +228,14 @@ def _transcode_tile(
     divisor: tl.tensor,
     feedback: tl.tensor,
     ROWS: tl.constexpr,
+    ROW_LENGTH: tl.constexpr,
     DIFFERENCES: tl.constexpr,
     SOURCE: tl.constexpr,
     TARGET: tl.constexpr,
     OTHER: tl.constexpr,
     WIDE: tl.constexpr,
     MANTISSA_BITS: tl.constexpr,
+    KEEPS_SMALL: tl.constexpr,
     BIAS: tl.constexpr,
     MAX_BITS: tl.constexpr,
     IN_A_BYTE: tl.constexpr,
@@ -234,14 +246,27 @@ def _transcode_tile(
 ) -> None:
     blocks = first + tl.arange(0, BLOCKS)[:, None]
     columns = tl.arange(0, WIDTH)[None, :]
-    at = blocks * BLOCK + columns
+    starts = blocks * BLOCK
+    if ROW_LENGTH:
+        IN_A_ROW: tl.constexpr = (ROW_LENGTH + BLOCK - 1) // BLOCK
+        in_row = blocks % IN_A_ROW * BLOCK
+        starts = blocks // IN_A_ROW * ROW_LENGTH + in_row
+    at = starts + columns
     scale_at = blocks * 0 if ONE_SCALE else blocks
     mask = None if WIDE else (at < numel) & (columns < BLOCK)
-    scale_mask = None if WIDE else blocks * BLOCK < numel
+    scale_mask = None if WIDE else starts < numel
     byte_columns = tl.arange(0, WIDTH // IN_A_BYTE)[None, :]
     code_at = blocks * (BLOCK // IN_A_BYTE) + byte_columns
+    if ROW_LENGTH:
+        code_in_row = blocks % IN_A_ROW * (BLOCK // IN_A_BYTE) + byte_columns
+        code_at = blocks // IN_A_ROW * (ROW_LENGTH // IN_A_BYTE) + code_in_row
     in_bounds = (code_at * IN_A_BYTE < numel) & (byte_columns < BLOCK // IN_A_BYTE)
     code_mask = None if WIDE else in_bounds
+    if ROW_LENGTH:  # Masks that the compiler can see through keep the loads wide.
+        inside = in_row + columns < ROW_LENGTH
+        code_inside = code_in_row < ROW_LENGTH // IN_A_BYTE
+        mask = inside if WIDE else inside & mask
+        code_mask = code_inside if WIDE else code_inside & code_mask
     SCALE: tl.constexpr = 1 if MANTISSA_BITS == E2M1 else 0
     source = _pointer(source_at, SOURCE, WIDE) + (code_at if SOURCE == _CODED else at)
     target = _pointer(target_at, TARGET, WIDE) + (code_at if TARGET == _CODED else at)
@@ -262,6 +287,7 @@ def _transcode_tile(
                 code_mask,
                 scale_mask,
                 MANTISSA_BITS,
+                KEEPS_SMALL,
             )
             if DIFFERENCES:
                 real = load_real(target, mask) + real
@@ -282,7 +308,9 @@ def _transcode_tile(
                     rotated if SOURCE == _CODED else None,
                     all_rotated if SOURCE == _CODED else None,
                     tl.load(segment + _FLOAT16).to(tl.int32),
+                    tl.load(segment + _POWER_OF_TWO),
                     MANTISSA_BITS,
+                    KEEPS_SMALL,
                     MAX_BITS,
                 )
             elif SOURCE == _CODED:
@@ -294,10 +322,10 @@ def _transcode_tile(
                 scale = _power_of_two_above(scale, MAX_BITS)
             store_real(_pointer(target_scales_at, SCALE, False) + scale_at, scale, scale_mask)
             random = None if seed is None else random_bits(seed, at + tl.load(segment + _NOISE))
-            codes = codes_for(numbers, scale, random, MANTISSA_BITS, BIAS, MAX_BITS)
+            codes = codes_for(numbers, scale, random, MANTISSA_BITS, KEEPS_SMALL, BIAS, MAX_BITS)
             tl.store(target, codes, code_mask)
             if feedback is not None:
-                excess = decoded(codes, scale, MANTISSA_BITS) - real
+                excess = decoded(codes, scale, MANTISSA_BITS, KEEPS_SMALL) - real
                 store_real(other, load_real(other, mask) - excess * feedback, mask)
 
 
