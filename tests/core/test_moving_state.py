@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +11,6 @@ import torch.distributed.checkpoint as dcp
 from checks import assert_same_bits, error, largest, normal
 from torch import nn
 from torch.distributed.checkpoint import state_dict as states
-from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
@@ -65,9 +65,8 @@ def _moved(source, kind, folder):
     for target, is_full in itertools.product(WRAPPERS, (False, True)):
         loader = made(target)
         state = pickle.loads(whole) if is_full else checkpoint(*loader)
-        if not is_full:  # A stock checkpoint lacks this optimizer's own settings.
-            planner = dcp.DefaultLoadPlanner(allow_partial_load=kind is not LBAdamW)
-            dcp.load(state, checkpoint_id=folder, planner=planner)
+        if not is_full:
+            dcp.load(state, checkpoint_id=folder)
         states.set_state_dict(*loader, **state, options=FULL if is_full else None)
         errors.append(error(next_update(*loader), expected))
         assert all("exp_avg_codes" in state for state in loader[1].state.values())
@@ -80,16 +79,19 @@ def test_a_checkpoint_loads_under_every_other_wrapper(ranks, tmp_path, source, k
     assert largest(ranks(2).run(_moved, source, kind, tmp_path)) < bound
 
 
-def _flattened(wrapper):
+def _flattened(wrapper, folder):
     options = states.StateDictOptions(flatten_optimizer_state_dict=True)
-    saver, loader = train(*made(wrapper), range(5)), made(wrapper)
-    states.set_state_dict(*loader, **checkpoint(*saver, options), options=options)
-    assert_same_bits(next_update(*loader), next_update(*saver))
+    for kind, bound in ((LBAdamW, 0), (torch.optim.AdamW, 0.03)):
+        saver, loader = train(*made(wrapper, kind), range(5)), made(wrapper)
+        dcp.save(checkpoint(*saver, options), checkpoint_id=folder / kind.__name__)
+        dcp.load(state := checkpoint(*loader, options), checkpoint_id=folder / kind.__name__)
+        states.set_state_dict(*loader, **state, options=options)
+        assert error(next_update(*loader), next_update(*saver)) <= bound
 
 
 @pytest.mark.parametrize("wrapper", ["plain", "fsdp2"])
-def test_a_flattened_state_dict_loads(ranks, wrapper):
-    ranks(2).run(_flattened, wrapper)
+def test_a_flattened_state_dict_loads(ranks, tmp_path, wrapper):
+    ranks(2).run(_flattened, wrapper, tmp_path)
 
 
 def _in_place(wrapper, folder):
@@ -124,23 +126,27 @@ def test_a_plain_low_bit_state_loads_under_fsdp2_and_fsdp1_names_the_way(ranks):
     ranks(2).run(_from_low_bit)
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_a_distributed_checkpoint_of_codes_is_never_loaded_as_zeros_in_silence(tmp_path):
-    """Release 0.1.1 wrote those for an unsharded model."""
-    saver = train(*made(), range(5))
-    old = checkpoint(*saver)
-    names = [name for name, _ in saver[0].named_parameters()]
-    low_bit = saver[1].state_dict()["state"].values()
-    old["optim_state_dict"]["state"] = dict(zip(names, low_bit, strict=True))
-    dcp.save(old, checkpoint_id=tmp_path)
+def _from_codes(wrapper, folder):
+    saved = torch.load(Path(__file__).parents[1] / "fixtures/checkpoint_0.1.1.pt")
+    dcp.save(saved["checkpoint"], checkpoint_id=folder)
+    dcp.load(state := checkpoint(*(loader := made(wrapper))), checkpoint_id=folder)
+    states.set_state_dict(*loader, **state)
+    return error(next_update(*loader), saved["next_update"])
 
-    state = checkpoint(*(loader := made()))
-    dcp.load(state, checkpoint_id=tmp_path, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
-    with pytest.warns(UserWarning, match="moments are all zero.*dcp_to_torch_save"):
-        states.set_state_dict(*loader, **state)
-    dcp_to_torch_save(tmp_path, tmp_path / "whole.pt")
-    states.set_state_dict(*(loader := made()), **torch.load(tmp_path / "whole.pt"))
-    assert_same_bits(next_update(*loader), next_update(*saver))
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_a_distributed_checkpoint_of_codes_loads_as_any_other(ranks, tmp_path, wrapper):
+    """Release 0.1.1 wrote those for an unsharded model."""
+    assert largest(ranks(2).run(_from_codes, wrapper, tmp_path)) < 1e-3
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_any_other_key_that_a_checkpoint_lacks_is_still_refused(tmp_path):
+    saved = checkpoint(*train(*made(), [0]))
+    del saved["optim_state_dict"]["state"]["0.bias"]["exp_avg"]
+    dcp.save(saved, checkpoint_id=tmp_path)
+    with pytest.raises(dcp.CheckpointException, match=r"Missing key.*0\.bias\.exp_avg"):
+        dcp.load(checkpoint(*made()), checkpoint_id=tmp_path)
 
 
 @pytest.mark.parametrize("pickled", [False, True])
@@ -152,14 +158,15 @@ def test_the_usual_offload_loop_moves_all_the_state(pickled):
                     state[key] = to(value)
 
     model, optimizer = train(*made(), range(2))
-    if pickled:  # As release 0.1.1 held it.
+    if pickled:  # With its state as a state dict has it.
         saved = optimizer.state_dict()["state"].values()
         optimizer.state.update(zip(model.parameters(), saved, strict=True))
         model, optimizer = pickle.loads(pickle.dumps((model, optimizer)))
     move(torch.clone)
+    move(lambda value: value.cpu())
     assert_same_bits(next_update(model, optimizer), next_update(*train(*made(), range(2))))
     move(lambda value: value.to("meta"))
-    assert [leaf.is_meta for leaf in tree_leaves(list(optimizer.state.values()))] == [True] * 20
+    assert [leaf.is_meta for leaf in tree_leaves(list(optimizer.state.values()))] == [True] * 12
 
 
 def _zero_redundancy():

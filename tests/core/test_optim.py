@@ -137,6 +137,30 @@ def test_moments_decay_when_their_gradient_stops(first):
     assert mean == pytest.approx(1e-4 * 0.9999**2000, rel=0.01)
 
 
+@pytest.mark.parametrize(("start", "lr"), [(1.0, 1e-4), (-3e-5, 1e-8), (0.0, 1e-8)])
+def test_float16_parameters_follow_updates_smaller_than_their_spacing(start, lr):
+    first = torch.full((8192,), start).half()
+    got, _ = _stepped(LBAdam, first, [torch.ones(8192)] * 100, lr=lr)
+    assert (first.double() - got.double()).mean().item() == pytest.approx(100 * lr, rel=0.02)
+
+
+@pytest.mark.parametrize("by_a_scheduler", [False, True])
+def test_a_high_beta1_has_no_more_error_than_the_default(by_a_scheduler):
+    def last_update(kind, **options):
+        weight = nn.Parameter(torch.zeros(4096))
+        optimizer = kind([weight], betas=(0.9 if by_a_scheduler else 0.99, 0.999), **options)
+        for step in range(200):
+            weight.detach().zero_()
+            weight.grad = normal(4096, seed=step)
+            optimizer.step()
+            optimizer.param_groups[0]["betas"] = 0.99, 0.999
+        return weight
+
+    exact = last_update(torch.optim.Adam)
+    assert error(last_update(LBAdam), exact) < 0.01
+    assert 0.15 < error(last_update(LBAdam, exp_avg_dtype=torch.uint8), exact) < 0.3
+
+
 def test_bfloat16_parameters_follow_updates_smaller_than_their_spacing():
     start = torch.ones(8192, dtype=torch.bfloat16)
     runs = []

@@ -10,9 +10,9 @@ import torch.distributed as dist
 from checks import assert_same_bits, error, normal
 from torch import nn
 
-from msamp.optim import LBAdam, LBAdamW
+from msamp.optim import LBAdam, LBAdamW, stock_state_dict
 
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "lbadamw_v1.pt"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 NAMES = ("exp_avg", "exp_avg_sq")
 
 
@@ -43,19 +43,20 @@ def test_a_resumed_run_equals_an_unbroken_one(dtype, first, export):
     resumed = copy.deepcopy(unbroken)
     second = LBAdamW(resumed, exp_avg_dtype=first)
     second.load_state_dict(_through_a_file(getattr(optimizer, export)()))
-    assert second.state[resumed[0]]["exp_avg_sq"]["codes"].dtype == torch.float16
+    assert second.state[resumed[0]]["exp_avg_sq_codes"].dtype == torch.float16
     _train(optimizer, range(5, 10))
     _train(second, range(5, 10))
     for got, expected in zip(resumed, unbroken, strict=True):
         assert_same_bits(got, expected)
 
 
-def test_format_1_still_loads_and_continues():
-    saved = torch.load(FIXTURE, weights_only=True)
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_format_still_loads_and_continues(version):
+    saved = torch.load(FIXTURES / f"lbadamw_v{version}.pt", weights_only=True)
     parameters = [nn.Parameter(values) for values in saved["parameters"]]
     optimizer = LBAdamW(parameters, exp_avg_dtype=torch.float32)
     optimizer.load_state_dict(saved["optimizer"])
-    assert optimizer.state[parameters[0]]["exp_avg"]["codes"].dtype == torch.uint8
+    assert optimizer.state[parameters[0]]["exp_avg_codes"].dtype == torch.uint8
     for name in NAMES:
         assert_same_bits(optimizer.get_moment(parameters[0], name), saved[name])
     for parameter, gradient in zip(parameters, saved["gradients"], strict=True):
@@ -73,13 +74,48 @@ def test_a_stock_state_loads_and_there_is_a_way_back(ours, stock):
     original = _train(stock(parameters, lr=0.02, weight_decay=0.1), range(5))
     low_bit, back = ours(parameters), stock(parameters)
     low_bit.load_state_dict(original.state_dict())
-    assert low_bit.state[parameters[0]]["exp_avg"]["codes"].dtype == torch.uint8
+    assert low_bit.state[parameters[0]]["exp_avg_codes"].dtype == torch.uint8
     back.load_state_dict(low_bit.stock_state_dict())
     assert back.state_dict()["param_groups"] == original.state_dict()["param_groups"]
     got, expected = back.state[parameters[0]], original.state[parameters[0]]
     assert error(got["exp_avg"], expected["exp_avg"]) < 0.03
     assert error(got["exp_avg_sq"], expected["exp_avg_sq"]) < 0.001
     assert _train(back, [5]).state[parameters[0]]["step"] == 6
+
+
+def test_an_optimizer_that_release_0_2_pickled_whole_continues():
+    saved = torch.load(FIXTURES / "lbadamw_pickled_v1.pt", weights_only=False)
+    parameters = saved["optimizer"].param_groups[0]["params"]
+    _train(saved["optimizer"], [3])
+    for got, expected in zip(parameters, saved["after_a_step"], strict=True):
+        assert_same_bits(got, expected)
+
+
+@pytest.mark.parametrize("first", [torch.uint8, torch.float32], ids=str)
+@pytest.mark.parametrize("from_a_file", [False, True])
+def test_the_way_back_keeps_the_memory_layout_that_fused_adam_needs(first, from_a_file):
+    def run(kind, state=None, steps=range(20), **options):
+        weight = nn.Parameter(torch.zeros(16, 16, 3, 3).to(memory_format=torch.channels_last))
+        optimizer = kind([weight], fused=True, **options)
+        if state:
+            optimizer.load_state_dict(state)
+        for step in steps:
+            gradient = normal(16, 16, 3, 3, seed=step) * torch.logspace(-2, 0, 16).view(16, 1, 1)
+            weight.grad = torch.empty_like(weight).copy_(gradient)
+            optimizer.step()
+        return weight, optimizer
+
+    weight, ours = run(LBAdamW, exp_avg_dtype=first)
+    assert all(ours.state[weight][name].stride() == weight.stride() for name in NAMES)
+    saved = _through_a_file(ours.state_dict())
+    back = stock_state_dict(saved) if from_a_file else ours.stock_state_dict()
+    states = back, run(torch.optim.AdamW)[1].state_dict()
+    assert error(*(run(torch.optim.AdamW, state, [20])[0] for state in states)) < 0.1
+
+
+def test_a_file_without_shapes_names_its_way_back():
+    with pytest.raises(ValueError, match="load it into an LBAdam"):
+        stock_state_dict(torch.load(FIXTURES / "lbadamw_v1.pt")["optimizer"])
 
 
 def test_loading_runs_hooks_and_shares_no_memory():
@@ -93,15 +129,25 @@ def test_loading_runs_hooks_and_shares_no_memory():
     torch.testing.assert_close(source.state_dict()["state"], before["state"], rtol=0, atol=0)
 
 
+def _transpose(moment):
+    moment["codes"] = moment["codes"].reshape(23, 13)
+
+
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda saved: saved["param_groups"][0].update(msamp_version=2), "format 1, but got 2"),
+        (lambda saved: saved["param_groups"][0].update(msamp_version=3), "up to 2, but got 3"),
         (lambda saved: saved["param_groups"][0].update(amsgrad=True), "amsgrad"),
         (lambda saved: saved["param_groups"][0]["params"].pop(), r"groups of \[2\]"),
         (lambda saved: saved["state"][1].pop("exp_avg"), "a state with step"),
         (lambda saved: saved["state"][1].update(exp_avg=torch.ones(6)), r"shape \(5,\)"),
-        (lambda saved: saved["state"][1].update(saved["state"][0]), "codes of exp_avg as 5"),
+        (lambda saved: saved["state"][1].update(saved["state"][0]), r"but got shape \(13, 23"),
+        (lambda saved: _transpose(saved["state"][0]["exp_avg"]), r"but got shape \(23, 13"),
+        (lambda saved: saved["state"][1]["exp_avg"].update(version=3), "in format 3"),
+        *[
+            (lambda saved, step=step: saved["state"][1].update(step=step), f"step.*{step}")
+            for step in (-3, 2.5, torch.nan, torch.inf, None, "7")
+        ],
     ],
 )
 def test_a_refused_state_changes_nothing(spoil, message):
@@ -159,7 +205,7 @@ def _sharded_run(kind, folder, resume):
         step(0)
         step(1)
         dcp.save(checkpoint(), checkpoint_id=folder)
-    assert all(s["exp_avg"]["codes"].dtype == torch.uint8 for s in optimizer.state.values())
+    assert all(s["exp_avg_codes"].dtype == torch.uint8 for s in optimizer.state.values())
     moments = copy.deepcopy(checkpoint(full_state_dict=True)["optim_state_dict"]["state"])
     step(2)
     return moments, checkpoint(full_state_dict=True)["model_state_dict"]

@@ -1,12 +1,21 @@
 """Adam and AdamW with low-bit moments."""
 
 from msamp import _ms_amp_paths
-from msamp.optim._adam import DSAdam, LBAdam, LBAdamW
+from msamp.optim._adam import DSAdam, LBAdam, LBAdamW, stock_state_dict
 from msamp.optim._base import LBOptimizer
 
 FSDPAdam = LBAdam
 FSDPAdamW = LBAdamWBase = LBAdamW
 
-__all__ = ["DSAdam", "FSDPAdam", "FSDPAdamW", "LBAdam", "LBAdamW", "LBAdamWBase", "LBOptimizer"]
+__all__ = [
+    "DSAdam",
+    "FSDPAdam",
+    "FSDPAdamW",
+    "LBAdam",
+    "LBAdamW",
+    "LBAdamWBase",
+    "LBOptimizer",
+    "stock_state_dict",
+]
 
 _ms_amp_paths.add(__name__)

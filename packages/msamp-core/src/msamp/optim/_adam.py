@@ -10,18 +10,20 @@ from torch.optim.optimizer import Optimizer, ParamsT, StateDict
 from msamp._formats import FLOAT_DTYPES
 from msamp._kernels import adam, seeds
 from msamp._kernels.backends import refuse_capture
-from msamp.optim import _settings, _shards, _state
+from msamp.optim import _planner, _settings, _shards, _state
 from msamp.optim._base import LBOptimizer
+from msamp.optim._moment_tensor import NAMES, Moments
 
 
 class LBAdam(LBOptimizer):
     """`torch.optim.Adam` with block-scaled low-bit moments, and its arguments.
 
-    bfloat16 parameters are updated with stochastic rounding. `foreach` and `fused` change nothing,
+    16-bit parameters are updated with stochastic rounding. `foreach` and `fused` change nothing,
     since the step is always fused. `amsgrad`, `capturable` and `differentiable` are refused.
 
     Args:
-        exp_avg_dtype: The first moment's storage: uint8 (FP8), float16 or float32.
+        exp_avg_dtype: The first moment's storage: uint8 (FP8), float16 or float32. None: uint8,
+            but float16 while beta1 is over 0.95.
         exp_avg_sq_dtype: The second moment's storage: uint8, float16 or float32.
         bias_correction: False leaves out Adam's correction for moments that start at zero.
         tensor_scale: MS-AMP's. Low-bit moments are always scaled, so they refuse False.
@@ -46,12 +48,12 @@ class LBAdam(LBOptimizer):
         capturable: bool = False,
         differentiable: bool = False,
         bias_correction: bool = True,
-        exp_avg_dtype: torch.dtype = torch.uint8,
+        exp_avg_dtype: torch.dtype | None = None,
         exp_avg_sq_dtype: torch.dtype = torch.float16,
         tensor_scale: bool = True,
         set_grad_none: bool = True,
     ) -> None:
-        defaults = _settings.OWN_DEFAULTS | {
+        given = {
             "lr": lr,
             "betas": betas,
             "eps": eps,
@@ -67,9 +69,9 @@ class LBAdam(LBOptimizer):
             "exp_avg_dtype": exp_avg_dtype,
             "exp_avg_sq_dtype": exp_avg_sq_dtype,
         }
-        super().__init__(params, _settings.checked(defaults))
+        super().__init__(params, _settings.checked(_settings.over(_settings.OWN_DEFAULTS, given)))
         self.set_grad_none = set_grad_none
-        stored = {group[f"{name}_dtype"] for group in self.param_groups for name in _state.NAMES}
+        stored = {group[f"{name}_dtype"] for group in self.param_groups for name in NAMES}
         if not tensor_scale and stored != {"float32"}:
             raise ValueError(
                 "low-bit Adam does not support tensor_scale=False: unscaled moments would underflow"
@@ -85,9 +87,30 @@ class LBAdam(LBOptimizer):
         is_float16 = any(parameter.dtype == torch.float16 for parameter in trained)
         return is_float16 and not any(map(_shards.is_of_fsdp1, trained))
 
+    @property
+    def found_inf(self) -> None:
+        """`GradScaler` sets this, calls `step`, and deletes this.
+
+        Trainers, schedulers and hooks know a skipped step by `step` not being called. So after an
+        overflow, another function stands in for it.
+        """
+
+    @found_inf.setter
+    def found_inf(self, found: Tensor) -> None:
+        if found:
+            vars(self)["_hidden_step"] = vars(self).get("step")
+            vars(self)["step"] = lambda *args, **kwargs: None
+
+    @found_inf.deleter
+    def found_inf(self) -> None:
+        if "_hidden_step" in vars(self):
+            del vars(self)["step"]
+            if (wrapper := vars(self).pop("_hidden_step")) is not None:
+                vars(self)["step"] = wrapper
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):  # torch refuses anything else.
-            param_group.update(_settings.checked(self.defaults | param_group))
+            param_group.update(_settings.checked(_settings.over(self.defaults, param_group)))
         super().add_param_group(param_group)
 
     @torch._disable_dynamo
@@ -96,12 +119,11 @@ class LBAdam(LBOptimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         self._take_back()
-        # `GradScaler` sets these two for the length of its `step`.
-        if getattr(self, "found_inf", False):
+        if "_hidden_step" in vars(self):  # Reached through a wrapper of this optimizer.
             return loss
         scale = 1.0 if (given := getattr(self, "grad_scale", None)) is None else float(given)
         due = [(p, p.grad, group) for p, group in self._parameters() if p.grad is not None]
-        for parameter, gradient, _ in due:  # All first, so that a refusal leaves no half step.
+        for parameter, gradient, group in due:  # All first, so that a refusal leaves no half step.
             if gradient.layout != torch.strided:
                 raise ValueError(
                     "low-bit Adam does not support sparse gradients, but got one of shape "
@@ -110,6 +132,7 @@ class LBAdam(LBOptimizer):
             check_dtype(parameter)
             check_dtype(gradient)
             refuse_capture("low-bit Adam's step", parameter.device, "its count and learning rate")
+            self._held(parameter, group)
         with torch.no_grad():
             for parameter, gradient, group in due:
                 self._update(parameter, gradient, group, scale)
@@ -126,17 +149,14 @@ class LBAdam(LBOptimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self.state.update({parameter: _state.held(each) for parameter, each in self.state.items()})
+        self.defaults |= _settings.OWN_DEFAULTS | self.defaults  # A pickle in format 1 lacks one.
+        for group in self.param_groups:
+            group.update(_settings.checked(self.defaults | group))
+        self._hold_all()
 
     def stock_state_dict(self) -> StateDict:
         """Return a state that torch's Adam or AdamW loads, with the moments in float32."""
-        saved = self._state_dict(lambda parameter: True)
-        for group in saved["param_groups"]:
-            if not group["bias_correction"]:
-                raise ValueError("torch's Adam cannot continue a run with bias_correction=False")
-            for key in _settings.OWN_DEFAULTS:
-                del group[key]
-        return saved
+        return stock_state_dict(self._state_dict(lambda parameter: True))
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Continue from the state of a low-bit or a stock Adam. A refused one changes nothing.
@@ -153,8 +173,6 @@ class LBAdam(LBOptimizer):
                 for parameter, key in zip(ours["params"], group["params"], strict=True):
                     if saved["state"].get(key):
                         states[parameter] = _state.loaded(saved["state"][key], parameter, group)
-            for ours in self.param_groups:
-                _state.warn_of_lost_moments([states[p] for p in ours["params"] if p in states])
             vars(self).pop("_lent", None)
             return {"state": {}, "param_groups": groups}
 
@@ -166,19 +184,19 @@ class LBAdam(LBOptimizer):
 
     def get_moment(self, parameter: Tensor, name: str) -> Tensor:
         """Return a copy of "exp_avg" or "exp_avg_sq" in float32, shaped like `parameter`."""
-        return _state.real(self._stepped(parameter, name), name, parameter)
+        return _shards.sharded_like(self._stepped(parameter, name).read(name), parameter)
 
     def set_moment(self, parameter: Tensor, name: str, values: Tensor) -> None:
         """Replace "exp_avg" or "exp_avg_sq" with `values`, rounded to the storage that it has."""
-        state = self._stepped(parameter, name)
-        new = _state.stored(name, values, parameter, _state.moment(state, name).codes.dtype)
-        _state.put(state, name, new, _shards.local(parameter))
+        self._stepped(parameter, name).write(name, _state.own_values(name, values, parameter))
 
     def _update(
         self, parameter: Tensor, gradient: Tensor, group: dict[str, Any], scale: float
     ) -> None:
-        state = _state.held(self.state[parameter] or _state.fresh(parameter, group))
-        self.state[parameter] = state
+        if not (state := self.state[parameter]):
+            state = self.state[parameter] = _state.fresh(parameter, group)
+        both = _state.moments_of(state)
+        assert both is not None
         step = int(state["step"]) + 1
         local = _shards.local(parameter)
         values = local.contiguous()
@@ -189,8 +207,8 @@ class LBAdam(LBOptimizer):
         adam.step(
             values.view(-1),
             _shards.local_like(gradient, parameter).resolve_neg().contiguous().view(-1),
-            _state.moment(state, "exp_avg"),
-            _state.moment(state, "exp_avg_sq"),
+            both.exp_avg,
+            both.exp_avg_sq,
             _settings.factors(group, step, scale),
             seed,
         )
@@ -202,15 +220,29 @@ class LBAdam(LBOptimizer):
     def _parameters(self) -> Iterator[tuple[Tensor, dict[str, Any]]]:
         return ((p, group) for group in self.param_groups for p in group["params"])
 
-    def _stepped(self, parameter: Tensor, name: str) -> dict[str, Any]:
-        if name not in _state.NAMES:
-            raise ValueError(f"expected a moment's name, one of {_state.NAMES}, but got {name!r}")
+    def _held(self, parameter: Tensor, group: dict[str, Any]) -> None:
+        """Take in what other code has put in the state, and follow a change of the dtypes."""
+        if not (state := self.state.get(parameter)):
+            return
+        self.state[parameter] = _state.held(state, parameter, group)
+
+    def _hold_all(self) -> None:
+        for parameter, group in self._parameters():
+            self._held(parameter, group)
+
+    def _stepped(self, parameter: Tensor, name: str) -> Moments:
+        if name not in NAMES:
+            raise ValueError(f"expected a moment's name, one of {NAMES}, but got {name!r}")
         if not self.state.get(parameter):
             raise ValueError(
                 "this optimizer has no moments for that parameter before its first step"
             )
-        state: dict[str, Any] = self.state[parameter]
-        return state
+        if _state.moments_of(self.state[parameter]) is None:
+            groups = (group for each, group in self._parameters() if each is parameter)
+            self._held(parameter, next(groups, self.param_groups[0]))
+        both = _state.moments_of(self.state[parameter])
+        assert both is not None
+        return both
 
     def _take_back(self) -> None:
         """Load the float32 copies from `state_dict` whose step has changed since.
@@ -229,6 +261,8 @@ class LBAdam(LBOptimizer):
 
     def _state_dict(self, wants_real: Callable[[Tensor], bool], lends: bool = False) -> StateDict:
         self._take_back()
+        self._hold_all()
+        _planner.extend()
 
         def decode(_: Optimizer, saved: StateDict) -> None:
             keys = (key for group in saved["param_groups"] for key in group["params"])
@@ -296,6 +330,32 @@ class DSAdam(LBAdam):
         **options: Any,
     ) -> None:
         super().__init__(params, lr, decoupled_weight_decay=adam_w_mode, **options)
+
+
+def stock_state_dict(saved: StateDict) -> StateDict:
+    """Return a low-bit Adam's saved state as one that torch's Adam or AdamW loads.
+
+    It needs no model, so it can convert a file, such as the `optimizer.pt` of a Trainer.
+    """
+    groups, states = saved["param_groups"], saved["state"]
+    if not all(group.get("bias_correction", True) for group in groups):
+        raise ValueError("torch's Adam cannot continue a run with bias_correction=False")
+    is_coded = any(isinstance(entry, dict) for state in states.values() for entry in state.values())
+    if is_coded and any(group.get("msamp_version") == 1 for group in groups):
+        raise ValueError(
+            "this state is in format 1, which lacks the weights' shapes: load it into an LBAdam "
+            "or LBAdamW, and call that optimizer's stock_state_dict()"
+        )
+    return saved | {
+        "state": {
+            key: state | {name: _state.decoded(state, name) for name in NAMES if name in state}
+            for key, state in states.items()
+        },
+        "param_groups": [
+            {key: value for key, value in group.items() if key not in _settings.OWN_DEFAULTS}
+            for group in groups
+        ],
+    }
 
 
 def check_dtype(tensor: Tensor) -> None:

@@ -53,8 +53,8 @@ def prepare(given: Optimizer) -> Callable[[], None]:
         return lambda: None
     if getattr(given, "scaler", None) is not None:
         raise ValueError(
-            "Accelerate's GradScaler has kept this optimizer's step: call msamp.initialize, with "
-            "keep_dtype=True, before accelerator.prepare"
+            "Accelerate's GradScaler has kept this optimizer's step: call msamp.initialize "
+            "before accelerator.prepare"
         )
     scheduled = hasattr(optimizer.step, "_wrapped_by_lr_sched")
     if "step" in vars(optimizer) and not scheduled:
@@ -62,7 +62,9 @@ def prepare(given: Optimizer) -> Callable[[], None]:
             "this optimizer's step has been replaced: call msamp.initialize before that"
         )
     defaults = _missing_defaults(optimizer)
-    groups = [_settings.checked(defaults | group) for group in optimizer.param_groups]
+    groups = [
+        _settings.checked(_settings.over(defaults, group)) for group in optimizer.param_groups
+    ]
     states = {}
     for group in groups:
         for parameter in group["params"]:

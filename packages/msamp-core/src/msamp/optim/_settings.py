@@ -8,7 +8,12 @@ import torch
 
 from msamp._kernels.moments import FIRST_DTYPES, SECOND_DTYPES, Factors
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""In format 1 the first moment had no unit, and codes had no shape."""
+
+HIGHEST_BETA1_IN_A_BYTE = 0.95
+"""A rounding error stays in the first moment for about 1 / (1 - beta1) steps."""
+
 DTYPES = {"exp_avg": FIRST_DTYPES, "exp_avg_sq": SECOND_DTYPES}
 
 # The version is a setting of each group, since FSDP and torch.distributed.checkpoint drop whatever
@@ -16,6 +21,7 @@ DTYPES = {"exp_avg": FIRST_DTYPES, "exp_avg_sq": SECOND_DTYPES}
 # holds its name.
 OWN_DEFAULTS = {
     "exp_avg_dtype": "uint8",
+    "exp_avg_widens": True,
     "exp_avg_sq_dtype": "float16",
     "bias_correction": True,
     "msamp_version": FORMAT_VERSION,
@@ -24,10 +30,8 @@ OWN_DEFAULTS = {
 
 def checked(group: Mapping[str, Any]) -> dict[str, Any]:
     """Return these settings as a group holds them. Raise unless low-bit Adam can follow them."""
-    if group["msamp_version"] != FORMAT_VERSION:
-        raise ValueError(
-            f"low-bit Adam reads format {FORMAT_VERSION}, but got {group['msamp_version']!r}"
-        )
+    if (version := group["msamp_version"]) not in range(1, FORMAT_VERSION + 1):
+        raise ValueError(f"low-bit Adam reads formats up to {FORMAT_VERSION}, but got {version!r}")
     for option in ("amsgrad", "capturable", "differentiable"):
         if group.get(option):
             raise ValueError(f"low-bit Adam does not support {option}=True")
@@ -37,7 +41,15 @@ def checked(group: Mapping[str, Any]) -> dict[str, Any]:
     betas = group["betas"]
     if not (isinstance(betas, tuple | list) and len(betas) == 2 and all(0 <= b < 1 for b in betas)):
         raise ValueError(f"low-bit Adam expects betas as two numbers in [0, 1), but got {betas!r}")
-    return {**group, **{f"{name}_dtype": _name(storage(group, name)) for name in DTYPES}}
+    asked = {**group, "exp_avg_widens": False}
+    dtypes = {f"{name}_dtype": _name(storage(asked, name)) for name in DTYPES}
+    return {**group, **dtypes, "msamp_version": FORMAT_VERSION}
+
+
+def over(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a user's settings over the defaults. A dtype that the user chose never widens."""
+    own = {key: value for key, value in given.items() if key != "exp_avg_dtype" or value}
+    return {**defaults, **({"exp_avg_widens": False} if "exp_avg_dtype" in own else {}), **own}
 
 
 def storage(group: Mapping[str, Any], moment: str) -> torch.dtype:
@@ -45,7 +57,10 @@ def storage(group: Mapping[str, Any], moment: str) -> torch.dtype:
     setting = group[f"{moment}_dtype"]
     for dtype in DTYPES[moment]:
         if setting in (dtype, _name(dtype)):
-            return dtype
+            widens = moment == "exp_avg" and dtype == torch.uint8 and group["exp_avg_widens"]
+            return (
+                torch.float16 if widens and group["betas"][0] > HIGHEST_BETA1_IN_A_BYTE else dtype
+            )
     raise ValueError(
         f"low-bit Adam expects {moment}_dtype to be one of {DTYPES[moment]}, but got {setting!r}"
     )

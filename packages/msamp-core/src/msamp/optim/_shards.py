@@ -1,6 +1,5 @@
 """Sharded parameters: the optimizer works on this rank's part, and checkpoints show the whole."""
 
-import itertools
 import sys
 import traceback
 from typing import Any
@@ -17,16 +16,13 @@ def is_of_fsdp1(parameter: Tensor) -> bool:
     return any(hasattr(parameter, mark) for mark in ("_fsdp_flattened", "_is_flat_param"))
 
 
-def is_asked_by_a_resharder(directly: bool = False) -> bool:
+def is_asked_by_a_resharder() -> bool:
     """Return whether torch's distributed checkpoint or FSDP is among the callers.
 
     They take an optimizer's state as the pattern of what to read and how to cut it, and have no
-    other way to say so. `directly`: it is the last caller outside `State`.
+    other way to say so.
     """
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    if directly:
-        outside = (f for f in frames if not f.f_code.co_qualname.startswith("State."))
-        frames = (frame for frame in itertools.islice(outside, 1))
     packages = ("torch.distributed.checkpoint", "torch.distributed.fsdp")
     return any(frame.f_globals.get("__name__", "").startswith(packages) for frame in frames)
 
@@ -57,10 +53,14 @@ def local_like(tensor: Tensor, parameter: Tensor) -> Tensor:
     return local(dtensor if same else dtensor.redistribute(mesh, placements))
 
 
-def shaped_like(values: Tensor, parameter: Tensor) -> Tensor:
-    """Return flat local values with the parameter's shape and sharding."""
-    values, layout = values.view(local(parameter).shape), _dtensor(parameter)
-    if layout is not None:
+def unwrapped(value: Any) -> Any:
+    """Return what a DTensor holds on this rank, and anything else as it is."""
+    return value if _dtensor(value) is None else value._local_tensor
+
+
+def sharded_like(values: Tensor, parameter: Tensor) -> Tensor:
+    """Return this rank's values with the parameter's sharding."""
+    if (layout := _dtensor(parameter)) is not None:
         values = _module().DTensor.from_local(
             values,
             layout.device_mesh,

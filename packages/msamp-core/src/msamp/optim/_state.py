@@ -1,18 +1,11 @@
 """One parameter's state, and its conversion from and to real values.
 
-The keys are torch's: "step", "exp_avg" and "exp_avg_sq". A float32 moment is a tensor, as in torch.
-A low-bit one is codes and scales, flat over this rank's values in row-major order.
-
-| | Its codes |
-| --- | --- |
-| In `optimizer.state` | `state["exp_avg_codes"]`, which a loop over the tensors finds |
-| In a state dict | `state["exp_avg"]["codes"]` |
-
-So code that looks for a tensor under a moment's name never mistakes codes for values.
+The keys are torch's: "step", "exp_avg" and "exp_avg_sq". In `optimizer.state` a moment is a
+`MomentTensor`, and in a state dict its codes and scales, or a plain tensor if it is float32.
+Other code may put either form, or real values, in `optimizer.state` at any time.
 """
 
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -22,30 +15,39 @@ from torch.utils._pytree import register_pytree_node
 from msamp._kernels import adam, moments
 from msamp._kernels.moments import Moment
 from msamp.optim import _shards
-from msamp.optim._settings import DTYPES, storage
+from msamp.optim._moment_tensor import NAMES, Moments, MomentTensor
+from msamp.optim._settings import DTYPES, FORMAT_VERSION, storage
 
-NAMES = ("exp_avg", "exp_avg_sq")
-_READ = {"exp_avg": moments.read_first, "exp_avg_sq": moments.read_second}
-_WRITE = {"exp_avg": moments.write_first, "exp_avg_sq": moments.write_second}
+_PARTS = {f"{name}_{part}": (name, part) for name in NAMES for part in Moment._fields}
 
 
 class State(dict[str, Any]):
-    """A state in `optimizer.state`. Reading "exp_avg" gives the codes and scales, as in 0.1."""
+    """A state in `optimizer.state`. "exp_avg_codes" and the like reach the moments' storage."""
 
-    def __missing__(self, key: str) -> Any:
-        return saved(self)[key]
+    def __missing__(self, key: str) -> Tensor:
+        name, part = _PARTS[key]
+        found: Tensor = getattr(getattr(self._moments(key), name), part)
+        return found
 
-    def __iter__(self) -> Iterator[str]:
-        """torch unflattens a checkpoint by these names, so it gets those of a state dict."""
-        names: Iterator[str] = iter(self.keys())
-        return names
+    def __contains__(self, key: object) -> bool:
+        if key not in _PARTS:
+            return super().__contains__(key)
+        return _own(self.get(_PARTS[str(key)][0])) is not None and self[str(key)] is not None
 
-    def keys(self) -> Any:
-        by_torch = _shards.is_asked_by_a_resharder(directly=True)
-        return saved(self).keys() if by_torch else super().keys()
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key in _PARTS:
+            (name, part), both = _PARTS[key], self._moments(key)
+            setattr(both, name, getattr(both, name)._replace(**{part: value}))
+        else:
+            super().__setitem__(key, value)
 
     def __reduce__(self) -> Any:
-        return dict, (dict(self),)
+        return dict, (saved(self),)
+
+    def _moments(self, key: str) -> Moments:
+        if (own := _own(self.get(_PARTS[key][0]))) is None:
+            raise KeyError(key)
+        return own.moments
 
 
 register_pytree_node(
@@ -55,131 +57,195 @@ register_pytree_node(
 )
 
 
-def fresh(parameter: Tensor, group: Mapping[str, Any]) -> dict[str, Any]:
+def fresh(parameter: Tensor, group: Mapping[str, Any]) -> State:
     """Return the state before the first step."""
-    local, state = _shards.local(parameter), State(step=_counter(0))
-    for name in NAMES:
-        put(state, name, moments.zeros(local.numel(), storage(group, name), local.device), local)
+    return _holding({"step": _counter(0)}, _zeros(parameter, group), parameter)
+
+
+def moments_of(state: Mapping[str, Any]) -> Moments | None:
+    """Return the moments, unless other code has replaced one."""
+    first, second = (_own(state.get(name)) for name in NAMES)
+    if first is None or second is None or (first.which, second.which) != NAMES:
+        return None
+    return first.moments if first.moments is second.moments else None
+
+
+def held(state: dict[str, Any], parameter: Tensor, group: Mapping[str, Any]) -> State:
+    """Return a state as the kernels need it. Usually it is that already."""
+    if not isinstance(state, State):
+        return loaded(state, parameter, group)
+    # What changes, changes in place, since other code may hold the state or its tensors.
+    if (both := moments_of(state)) is None:
+        state.update(loaded(state, parameter, group))
+    elif not _is_stored_as(both, group):
+        vars(both).update(vars(moments_of(loaded(state, parameter, group))))
+    if not isinstance(state.get("step"), Tensor):
+        state["step"] = _counter(state.get("step"))
     return state
 
 
-def moment(state: Mapping[str, Any], name: str) -> Moment:
-    """Return a moment as the kernels take it, sharing its memory."""
-    if f"{name}_codes" in state:
-        return Moment(state[f"{name}_codes"], state[f"{name}_scales"])
-    entry = state[name]
-    return Moment(**entry) if isinstance(entry, dict) else Moment(entry.view(-1), None)
-
-
-def held(given: dict[str, Any]) -> State:
-    """Return a state as the optimizer holds it, sharing its memory.
-
-    Unpickling and ZeroRedundancyOptimizer put one there as it was saved.
-    """
-    state = given if isinstance(given, State) else State(given)
+def loaded(given: Mapping[str, Any], parameter: Tensor, group: Mapping[str, Any]) -> State:
+    """Return a copy of a low-bit or stock state, stored as `group` asks."""
+    state = saved(given)
+    for key in _PARTS.keys() & state.keys():  # A pickle of a whole optimizer, in format 1.
+        name, part = _PARTS[key]
+        state.setdefault(name, {})[part] = state.pop(key)
+    state.setdefault("step", group.get("step"))  # Some fused Adams count steps by group.
+    if missing := [name for name in NAMES if name not in state]:
+        raise ValueError(
+            f"low-bit Adam expects a state with step, exp_avg and exp_avg_sq, but {missing[0]} is "
+            "missing: to reset a moment, zero it or use set_moment"
+        )
+    state["step"] = _counter(state["step"])
     for name in NAMES:
-        if isinstance(state.get(name), dict):
-            state |= {f"{name}_{part}": tensor for part, tensor in state.pop(name).items()}
-    return state
+        _check_shape(name, state[name], parameter)
+    local = _shards.local(parameter)
+    both = _as_saved(state, local)
+    if both is None or not _is_stored_as(both, group):
+        both = _zeros(parameter, group)
+        for name in reversed(NAMES):
+            values = decoded(state, name, local.device)
+            if isinstance(state[name], Mapping) and values.numel() == local.numel():
+                both.write(name, values)
+            else:  # Format 1 kept no shape.
+                both.write(name, own_values(name, values.reshape(parameter.shape), parameter))
+    return _holding(state, both, parameter)
 
 
-def put(state: dict[str, Any], name: str, new: Moment, local: Tensor) -> None:
-    """Replace a moment."""
-    for key in (name, f"{name}_codes", f"{name}_scales"):
-        state.pop(key, None)
-    if new.scales is None:
-        state[name] = new.codes.view(local.shape)
+def own_values(name: str, values: Any, parameter: Tensor) -> Tensor:
+    """Return this rank's part of a moment's real values, as float32."""
+    if not (isinstance(values, Tensor) and values.is_floating_point()):
+        got = values.dtype if isinstance(values, Tensor) else type(values).__name__
+        raise ValueError(f"low-bit Adam expects {name} as real values, but got {got}")
+    _check_shape(name, values, parameter)
+    part = _shards.local_like(values, parameter)
+    return part.to(_shards.local(parameter).device, torch.float32)
+
+
+def decoded(state: Mapping[str, Any], name: str, device: Any = None) -> Any:
+    """Return a moment of a saved state as real values, with the shape and layout of its codes."""
+    if not isinstance(entry := state[name], Mapping):
+        return entry
+    own = _moment(name, entry, device)
+    if name == "exp_avg_sq":
+        flat = moments.read_second(own)
     else:
-        state[f"{name}_codes"], state[f"{name}_scales"] = new
-
-
-def real(state: Mapping[str, Any], name: str, parameter: Tensor) -> Tensor:
-    """Return a copy of a moment in float32, with the parameter's shape and sharding."""
-    return _shards.shaped_like(_READ[name](moment(state, name)), parameter)
+        second = _moment(NAMES[1], state[NAMES[1]], device) if "version" in entry else None
+        flat = moments.read_first(own, second)
+    return Moments(own, own, _like(entry["codes"])).laid_out(flat)
 
 
 def saved(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the state as a state dict has it, sharing its memory."""
-    nested = dict(state.items())
-    for name in NAMES:
-        if f"{name}_codes" in state:
-            nested[name] = {part: nested.pop(f"{name}_{part}") for part in Moment._fields}
+    """Return the state as a state dict has it, sharing its memory where the layout allows."""
+    nested, first, second = dict(state), *(_own(state.get(name)) for name in NAMES)
+    for name, own in zip(NAMES, (first, second), strict=True):
+        if own is None:
+            continue
+        codes, scales = getattr(own.moments, own.which)
+        if scales is None:
+            nested[name] = own.moments.laid_out(codes)
+        elif own.which != name or (own is first and not _is_relative(first, second)):
+            nested[name] = own.moments.read(own.which)
+        else:
+            nested[name] = {"codes": own.moments.laid_out(codes), "scales": scales}
+            if own is first:  # ZeroRedundancyOptimizer parts a state from its group's version.
+                nested[name]["version"] = torch.tensor(FORMAT_VERSION, device="cpu").byte()
     return nested
 
 
 def with_real_moments(state: Mapping[str, Any], parameter: Tensor) -> dict[str, Any]:
-    """Return a copy of the state as torch's Adam holds it.
+    """Return a copy of a held state as torch's Adam has it.
 
     The step is copied too: loading into a shared one would age moments that stay as they were.
     """
-    moments = {name: real(state, name, parameter) for name in NAMES}
-    return {**saved(state), **moments, "step": _counter(state["step"])}
+    both = moments_of(state)
+    assert both is not None
+    real = {name: _shards.sharded_like(both.read(name), parameter) for name in NAMES}
+    return {**state, **real, "step": _counter(state["step"])}
 
 
-def loaded(given: Mapping[str, Any], parameter: Tensor, group: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a copy of a low-bit or stock state, stored as `group` asks."""
-    state = State(saved(given) | {name: given[name] for name in NAMES if name in given})
-    step = state.get("step", group.get("step"))  # Some fused Adams count steps by group.
-    if step is None or not all(name in state for name in NAMES):
-        raise ValueError(
-            f"low-bit Adam expects a state with step, exp_avg and exp_avg_sq, but got {list(given)}"
-        )
-    state["step"] = _counter(step)
-    for name in NAMES:
-        new = stored(name, state[name], parameter, storage(group, name))
-        put(state, name, new, _shards.local(parameter))
-    return state
+def _own(entry: Any) -> MomentTensor | None:
+    values = _shards.unwrapped(entry)
+    return values if isinstance(values, MomentTensor) and values.is_whole else None
 
 
-def stored(name: str, value: Any, parameter: Tensor, dtype: torch.dtype) -> Moment:
-    """Return a new moment, from real values or from saved codes and scales."""
+def _is_relative(first: MomentTensor, second: MomentTensor | None) -> bool:
+    """A loop that offloads each tensor leaves the first moment with its own copy of the second."""
+    if second is None or second.which != NAMES[1]:
+        return False
+    ours, theirs = first.moments.exp_avg_sq.codes, second.moments.exp_avg_sq.codes
+    return ours is theirs or (ours.device == theirs.device and torch.equal(ours, theirs))
+
+
+def _is_stored_as(both: Moments, group: Mapping[str, Any]) -> bool:
+    return all(getattr(both, name).codes.dtype == storage(group, name) for name in NAMES)
+
+
+def _holding(others: Mapping[str, Any], both: Moments, parameter: Tensor) -> State:
+    tensors = {name: _shards.sharded_like(MomentTensor(both, name), parameter) for name in NAMES}
+    return State({**others, **tensors})
+
+
+def _like(tensor: Tensor) -> Tensor:
+    return torch.empty_like(tensor, dtype=torch.float32, device="meta")
+
+
+def _zeros(parameter: Tensor, group: Mapping[str, Any]) -> Moments:
     local = _shards.local(parameter)
-    if isinstance(value, Mapping) and value.keys() == {"codes", "scales"}:
-        source = Moment(
-            **{key: tensor.to(local.device, copy=True) for key, tensor in value.items()}
-        )
-        if local.numel() != source.codes.numel() == parameter.numel():  # Saved unsharded.
-            adam.check_moment(name, source, DTYPES[name], source.codes)
-            return stored(name, _READ[name](source).view(parameter.shape), parameter, dtype)
-        if _shards.is_sharded(parameter) and local.numel() != source.codes.numel():
-            raise ValueError(
-                f"{name} was saved low-bit and unsharded, which FSDP1 cannot cut: load it into an "
-                "unsharded optimizer, and give FSDP its stock_state_dict()"
-            )
-        adam.check_moment(name, source, DTYPES[name], local)
-        if source.codes.dtype == dtype:
-            return source
-        values = _READ[name](source)
-    elif isinstance(value, Tensor) and value.is_floating_point() and value.shape == parameter.shape:
-        values = _shards.local_like(value, parameter).to(local.device, torch.float32).reshape(-1)
-    else:
-        is_tensor = isinstance(value, Tensor)
-        got = f"{value.dtype} of shape {tuple(value.shape)}" if is_tensor else type(value).__name__
+    first, second = (moments.zeros(local.numel(), storage(group, n), local.device) for n in NAMES)
+    return Moments(first, second, _like(local))
+
+
+def _as_saved(state: Mapping[str, Any], local: Tensor) -> Moments | None:
+    """Return a copy of the moments with no rounding, if they are this rank's in today's format."""
+    first = state["exp_avg"]
+    if not (isinstance(first, Mapping) and "version" in first):
+        return None
+    if first["codes"].shape != local.shape:
+        return None
+    one, two = (_moment(name, state[name]) for name in NAMES)
+    return Moments(one, two, _like(local)).copied_to(local.device)
+
+
+def _moment(name: str, entry: Any, device: Any = None) -> Moment:
+    """Return a saved moment as the kernels take it."""
+    parts = entry if isinstance(entry, Mapping) else {"codes": entry}
+    if int(parts.get("version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise ValueError(f"low-bit Adam cannot read {name} in format {int(parts['version'])}")
+    codes, scales = parts["codes"].to(device).reshape(-1), parts.get("scales")
+    moment = Moment(codes, None if scales is None else scales.to(device))
+    adam.check_moment(name, moment, DTYPES[name], codes)
+    return moment
+
+
+def _check_shape(name: str, entry: Any, parameter: Tensor) -> None:
+    is_coded = isinstance(entry, Mapping)
+    values = entry.get("codes") if is_coded else entry
+    if not isinstance(values, Tensor):
         raise ValueError(
-            f"low-bit Adam expects {name} as real values of shape {tuple(parameter.shape)}, or as "
-            f"codes and scales, but got {got}"
+            f"low-bit Adam expects {name} as real values, or as codes and scales, but got "
+            f"{type(entry).__name__}: set_moment replaces a moment"
         )
-    target = moments.zeros(local.numel(), dtype, local.device)
-    _WRITE[name](target, values)
-    return target
-
-
-def warn_of_lost_moments(states: Sequence[Mapping[str, Any]]) -> None:
-    """A partial load can fill in a group's steps but not its moments. Some may well be zero."""
-    stepped = [state for state in states if state["step"] > 1]
-    each = ([moment(state, name).codes for state in stepped] for name in NAMES)
-    if any(
-        any(map(torch.numel, codes)) and not any(c.is_meta or c.any() for c in codes)
-        for codes in each
-    ):
-        warnings.warn(
-            "low-bit Adam has loaded a state that has taken steps, but whose moments are all zero. "
-            "If a partial load missed them, the next updates will be many times too large: convert "
-            "the checkpoint with dcp_to_torch_save, and pass what that wrote to set_state_dict",
-            stacklevel=1,
+    shapes = [parameter.shape]
+    if is_coded:
+        local = _shards.local(parameter)
+        shapes += [local.shape, torch.Size([parameter.numel()]), torch.Size([local.numel()])]
+    if values.shape in shapes:
+        return
+    if is_coded and _shards.is_of_fsdp1(parameter):
+        raise ValueError(
+            f"{name} was saved low-bit and unsharded, which FSDP1 cannot cut: load it into an "
+            "unsharded optimizer, and give FSDP its stock_state_dict()"
         )
+    raise ValueError(
+        f"low-bit Adam expects {name} of shape {tuple(parameter.shape)}, as its weight has, but "
+        f"got shape {tuple(values.shape)}"
+    )
 
 
-def _counter(step: Tensor | float) -> Tensor:
+def _counter(step: Any) -> Tensor:
+    is_number = isinstance(step, int | float) or (isinstance(step, Tensor) and step.numel() == 1)
+    if not (is_number and float(step) >= 0 and float(step).is_integer()):
+        raise ValueError(f"low-bit Adam expects step to be a whole number from 0, but got {step!r}")
     # On the CPU, so that reading it never waits for a GPU.
     return torch.tensor(float(step), dtype=torch.float32, device="cpu")
