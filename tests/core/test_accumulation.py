@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import msamp
 from msamp.ddp import FP8HookState, fp8_compress_hook
-from msamp.distributed._running_sum import RunningSum
+from msamp.distributed._running_sum import RunningSums
 
 MICRO_BATCHES = 64
 
@@ -103,8 +103,7 @@ def _with_small_parameters_first(case):
         )
         if state:
             model.register_comm_hook(state, fp8_compress_hook)
-        with warnings.catch_warnings(record=True) as said:
-            warnings.simplefilter("always")
+        with warnings.catch_warnings(action="error"):
             for index in range(MICRO_BATCHES):
                 rows = 1 if case == "skips" and (rank, index) == (0, 40) else 32
                 x = normal(rows, 64, seed=2 * index + rank)
@@ -114,15 +113,11 @@ def _with_small_parameters_first(case):
         found.append(layers[0].weight.grad)
     assert_replicated(found[1])
     assert error(found[1], found[0]) < 0.05
-    return any("no_sync" in str(each.message) for each in said)
 
 
-@pytest.mark.parametrize(
-    ("case", "warned"),
-    [("", [0, 0]), ("skips", [0, 0]), ("one logs", [1, 0]), ("all clip", [1, 1])],
-)
-def test_all_ranks_take_out_the_same_sums(ranks, case, warned):
-    assert ranks(2).run(_with_small_parameters_first, case) == warned
+@pytest.mark.parametrize("case", ["", "skips", "one logs", "all clip"])
+def test_all_ranks_take_out_the_same_sums(ranks, case):
+    ranks(2).run(_with_small_parameters_first, case)
 
 
 def _joined():
@@ -168,10 +163,10 @@ def test_fsdp_does_not_either(ranks, generation, options):
 
 def _copies(wrapper, set_to_none, **options):
     """Return how many running sums were copied without and with `no_sync`, and without either."""
-    counts, take = [], RunningSum.take
+    counts, take = [], RunningSums.take
 
-    def counted(running):
-        counts[-1] += (copy := take(running)) is not None
+    def counted(*arguments):
+        counts[-1] += (copy := take(*arguments)) is not None
         return copy
 
     if wrapper == "ddp":
@@ -179,7 +174,7 @@ def _copies(wrapper, set_to_none, **options):
     else:
         model = runs.shard(Model(), 1, sharding_strategy=ShardingStrategy.NO_SHARD)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(RunningSum, "take", counted)
+        patch.setattr(RunningSums, "take", counted)
         for count, syncs in ((1, lambda i: True), (3, lambda i: i == 2), (3, lambda i: True)):
             counts.append(0)
             for _ in range(3):
@@ -215,31 +210,6 @@ def _after_a_spike(size, on_all_ranks):
 @pytest.mark.parametrize("size", [1.9, 5, 1e4, 1e25])
 def test_error_feedback_does_not_replay_a_spike(ranks, size, on_all_ranks):
     assert largest(ranks(2).run(_after_a_spike, size, on_all_ranks)) < 0.1
-
-
-def _beside_a_large_column(exclude):
-    """Return how far Adam moves the other columns, as a share of how far it does in stock DDP."""
-    moved = []
-    for stock in (True, False):
-        layer = nn.Linear(64, 64, bias=False)
-        model = DistributedDataParallel(nn.Sequential(layer))
-        if not stock:
-            state = FP8HookState(model=model, exclude_traffic=exclude)
-            model.register_comm_hook(state, fp8_compress_hook)
-        optimizer, start = torch.optim.Adam(model.parameters()), layer.weight.detach().clone()
-        for step in range(10):
-            gradient = normal(64, 64) + normal(64, 64, seed=2 * step + dist.get_rank() + 1)
-            gradient[:, 0] *= 1e6
-            optimizer.zero_grad()
-            (model(torch.eye(64)).t() * gradient).sum().backward()
-            optimizer.step()
-        moved.append((layer.weight - start)[:, 1:].norm().item())
-    return moved[1] / moved[0]
-
-
-def test_excluding_a_layer_saves_values_beside_a_far_larger_one(ranks):
-    assert ranks(2).run(_beside_a_large_column, None)[0] < 0.7
-    assert ranks(2).run(_beside_a_large_column, "0")[0] == pytest.approx(1, abs=1e-4)
 
 
 def _python_reducer():

@@ -39,6 +39,7 @@ _IN_BETWEEN = (
 )
 # The innermost caller whose module starts with one of these decides: its name, and its switch.
 _CALLERS: dict[str, tuple[str, str | None]] = {
+    "msamp.distributed._running_sum": ("msamp's check of accumulated gradients", None),
     "msamp._engine": ("msamp's set-up", None),
     "msamp.distributed": ("msamp, for a reason that stats() has", None),
     "torch.distributed.checkpoint": ("a checkpoint", None),

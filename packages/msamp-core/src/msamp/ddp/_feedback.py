@@ -29,8 +29,8 @@ class Residuals:
         self._new_norms: dict[int, Tensor] = {}
         self._finite: list[Tensor] = []
 
-    def feed(self, index: int, gradient: Tensor) -> Tensor:
-        """Add a parameter's residual to its gradient, and return zeros that collect the next."""
+    def prepare(self, index: int, gradient: Tensor) -> Tensor:
+        """Return zeros that collect a parameter's next residual."""
         if index not in self.values:
             self.values[index] = torch.zeros_like(gradient, dtype=torch.bfloat16)
         residual = self.values[index] = self.values[index].to(gradient.device)
@@ -39,11 +39,15 @@ class Residuals:
                 f"the hook's state has a residual of {len(residual)} values where the model has a "
                 f"parameter of {len(gradient)}: it is from another model or other DDP settings"
             )
-        norm = self._new_norms[index] = _norm(gradient)
-        earlier = self.norms[index] = self.norms.get(index, norm.new_zeros(())).to(norm.device)
-        gradient.addcmul_(residual, earlier <= _SPIKE * norm)
+        norm = self._new_norms[index] = gradient.new_zeros((), dtype=torch.float32)
+        self.norms[index] = self.norms.get(index, norm.clone()).to(norm.device)
         self._new_values[index] = torch.zeros_like(residual)
         return self._new_values[index]
+
+    def feed(self, index: int, gradient: Tensor) -> None:
+        """Add a parameter's residual to its gradient."""
+        norm = self._new_norms[index].copy_(_norm(gradient))
+        gradient.addcmul_(self.values[index], self.norms[index] <= _SPIKE * norm)
 
     def observe(self, bucket: Tensor, averaged: dict[int, Tensor]) -> None:
         """Note a bucket's results, without reading them back from the device."""

@@ -3,6 +3,7 @@
 import itertools
 import warnings
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,9 +15,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from msamp import _stats
 from msamp._engine.guards import collective, is_in_backward
-from msamp._formats import Recipe, check_recipe
+from msamp._formats import Recipe, check_recipe, why_dtype_is_exact
 from msamp._kernels import seeds
-from msamp.ddp._accumulation import RunningSums
+from msamp.ddp._accumulation import BucketSums
 from msamp.ddp._feedback import Residuals
 from msamp.distributed import _lists, policy
 from msamp.distributed._call import make_call, real_group
@@ -59,7 +60,8 @@ class FP8HookState:
             raise TypeError("FP8HookState needs model= to find the names in exclude_traffic")
         self._excluded = set() if model is None else policy.excluded(model, exclude_traffic)
         self._excluded_indices: set[int] = set()  # Those of a pickled state.
-        self._running_sums = RunningSums()
+        self._running_sums = BucketSums()
+        self._check_sums: Callable[[], None] | None = None
         self.process_group = process_group
         self.recipe = recipe
         self.error_feedback = error_feedback
@@ -144,13 +146,14 @@ class FP8HookState:
     def _why_exact(self, parameter: Tensor) -> str | None:
         index = self._indices.get(id(parameter))
         excluded = parameter in self._excluded or index in self._excluded_indices
-        return policy.EXCLUDED if excluded else None
+        return policy.EXCLUDED if excluded else why_dtype_is_exact(parameter.dtype)
 
     def _see_bucket(self, index: int) -> None:
         """Start a step where the buckets' indices start over. DDP may skip any, the first too."""
         if self._last_bucket is None or index <= self._last_bucket:
             self._check_rank(self._unpickled_from)
             self._step += 1
+            self._check_sums = None
             self._residuals.settle()
             if self._switch is not None and self._switch.draws is not None:
                 self._seed = self._switch.next_seed()
@@ -230,17 +233,29 @@ def _average(state: FP8HookState, bucket: dist.GradBucket, buffer: Tensor) -> Fu
     call = call._replace(
         exact_because="disabled" if state._is_off else policy.suspended(parameters)
     )
+    if rounds and not call.exact_because and state._check_sums is None:
+        state._check_sums = state._running_sums.agree(call.group, buffer.device)
+    check_sums = state._check_sums
     for place, span in enumerate(spans):
         rounded = rounds and not span.exact_because and span.numel >= state.recipe.min_numel
-        running_sum = state._running_sums.watch(parameters[place], rounded)
+        state._running_sums.follow(parameters[place], rounded)
+        running_sum = state._running_sums.take(parameters[place])
         if not rounded or call.exact_because or (running_sum is None and not state.error_feedback):
             continue
         gradient = buffer[span.start : span.start + span.numel]
-        if running_sum is not None and not running_sum.is_complex():
-            earlier.append((gradient.sub_(running_sum), running_sum))
+        if running_sum is not None:
+            earlier.append((gradient, running_sum))
         if state.error_feedback:
             fed[indices[place]] = gradient
-            residuals[place] = state._residuals.feed(indices[place], gradient)
+            residuals[place] = state._residuals.prepare(indices[place], gradient)
+
+    def before() -> None:
+        if earlier and check_sums:
+            check_sums()
+        for gradient, running_sum in earlier:
+            gradient.sub_(running_sum)
+        for index, gradient in fed.items():
+            state._residuals.feed(index, gradient)
 
     def after() -> None:
         if state.error_feedback and buffer.is_floating_point():
@@ -250,6 +265,10 @@ def _average(state: FP8HookState, bucket: dist.GradBucket, buffer: Tensor) -> Fu
         for gradient, running_sum in earlier:
             gradient.add_(running_sum)
 
+    if earlier:
+        call = call._replace(before=before)
+    else:
+        before()
     work = _lists.all_reduce(
         call,
         [buffer],
