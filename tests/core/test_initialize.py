@@ -34,18 +34,22 @@ def test_o1_leaves_the_weights_and_the_optimizer():
     assert model[0].weight.dtype == torch.float32
     assert type(optimizer) is torch.optim.SGD
     assert msamp.initialize(model, opt_level="o2") == (model, None)
+    assert model[0].weight.dtype == torch.float32
+    msamp.initialize(model, opt_level="O2", keep_dtype=False)
     assert model[0].weight.dtype == torch.bfloat16
 
 
-def test_o2_takes_at_most_7_2_bytes_a_parameter():
+@pytest.mark.parametrize(("options", "expected"), [({}, 11), ({"keep_dtype": False}, 7)])
+def test_o2_takes_11_bytes_a_parameter_or_7_with_bfloat16_weights(options, expected):
     model = _model(256)
-    model, optimizer = msamp.initialize(model, torch.optim.AdamW(model.parameters()), "O2")
+    optimizer = torch.optim.AdamW(model.parameters())
+    msamp.initialize(model, optimizer, "O2", **options)
     _backward(model, width=256)
     optimizer.step()
     state = torch.utils._pytree.tree_leaves(list(optimizer.state.values()))
     tensors = [*state, *model.parameters(), *(p.grad for p in model.parameters())]
-    nbytes = sum(tensor.untyped_storage().nbytes() for tensor in tensors)
-    assert 7 < nbytes / sum(p.numel() for p in model.parameters()) <= 7.2
+    nbytes = sum(tensor.nbytes for tensor in tensors)
+    assert 0.06 < nbytes / sum(p.numel() for p in model.parameters()) - expected < 0.1
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
@@ -132,7 +136,7 @@ def test_use_te_leaves_what_is_inside_transformer_engines_modules():
 
 def test_o2_leaves_the_weights_of_another_optimizer_in_their_dtype():
     model = _model()
-    msamp.initialize(model, torch.optim.AdamW(model[2].parameters()), "O2")
+    msamp.initialize(model, torch.optim.AdamW(model[2].parameters()), "O2", keep_dtype=False)
     assert isinstance(model[0], FP8Linear)
     assert (model[0].weight.dtype, model[2].weight.dtype) == (torch.float32, torch.bfloat16)
 

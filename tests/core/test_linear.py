@@ -187,6 +187,14 @@ def test_without_fp8_matmuls_it_is_the_ordinary_layer(gemm, caplog):
     assert caplog.text.count("ordinary matmul") == (gemm == "auto")
 
 
+def test_auto_takes_fp8_matmuls_only_in_train_mode(monkeypatch):
+    monkeypatch.setattr(_auto, "uses_fp8", lambda layer, device: True)
+    exact, x = nn.Linear(20, 10), normal(3, 20)
+    layer = LinearReplacer.replace(copy.deepcopy(exact))
+    assert error(layer(x), exact(x)) > 0.01
+    assert error(layer.eval()(x), exact(x)) == 0
+
+
 @pytest.mark.parametrize("shape", [(2, 3, 20), (20,), (0, 20)])
 def test_a_bfloat16_weight_serves_a_float32_input(shape):
     exact = nn.Linear(20, 10)

@@ -34,9 +34,7 @@ def _initialize_then_fsdp(wrapper):
     assert rounded_kinds() == kinds_of(wrapper)
 
     model, _ = msamp.initialize(runs.gpt(), opt_level="O2")
-    with pytest.warns(UserWarning, match="FSDP needs one dtype.*keep_dtype=True"):
-        model = wrapped(model, wrapper)
-    update = runs.update(model)[0]
+    update = runs.update(wrapped(model, wrapper))[0]
     assert (
         runs.worst_error(update, runs.update(wrapped(runs.gpt(), wrapper))[0]) < runs.UPDATE_BOUND
     )

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from msamp import _narrowed, _watch
+from msamp import _watch
 from msamp._engine.guards import runs_while_compiling
 from msamp._formats import Dtypes
 from msamp.ddp import _wrappers
@@ -30,7 +30,7 @@ def initialize(
     use_te: bool = False,
     *,
     gemm: Gemm = "auto",
-    keep_dtype: bool = False,
+    keep_dtype: bool = True,
     exclude_traffic: policy.Patterns = None,
 ) -> tuple[_Model, _Optimizer]:
     """Switch FP8 on for one model and its optimizer. Both are changed in place, and returned.
@@ -41,10 +41,10 @@ def initialize(
     Args:
         optimizer: One, or a list. They may be wrapped by Accelerate or Lightning.
         opt_level: "O1": FP8 linear layers, and FP8 gradient exchange. "O2": also low-bit
-            Adam, and the linear layers' weights stored in bfloat16.
+            Adam.
         use_te: Leave Transformer Engine's modules, with their contents, to do their own matmuls.
         gemm: As for `msamp.nn.FP8Linear`.
-        keep_dtype: At O2, leave the weights in their dtype.
+        keep_dtype: False: at O2, cast the linear layers' weights to bfloat16.
         exclude_traffic: Names or patterns of parameters or modules whose gradients stay exact.
     """
     level = _checked_level(opt_level)
@@ -52,7 +52,7 @@ def initialize(
     narrows = level == "O2" and not keep_dtype
     if narrows and any(map(_shards.is_sharded, model.parameters())):
         raise ValueError(
-            "O2 cannot change the dtype of a model that is sharded: pass keep_dtype=True"
+            "O2 cannot change the dtype of a model that is sharded: leave out keep_dtype=False"
         )
     adams = list(filter(_convert.is_adam, optimizers)) if level == "O2" else []
     if level == "O2" and optimizers and not adams:
@@ -69,14 +69,12 @@ def initialize(
     if narrows:
         # Another optimizer would round the small updates of a bfloat16 weight away.
         others = _layers_of_other_optimizers(model, adams, optimizers)
-        wide = [m for m in model.modules() if is_linear(m) and _dtype(m) != torch.bfloat16]
         LinearReplacer.replace(
             model,
             Dtypes.kbfloat16,
             gemm=gemm,
             exclude=lambda name, module: module in others or theirs(name, module),
         )
-        _narrowed.watch(model, [layer for layer in wide if _dtype(layer) == torch.bfloat16])
     for convert in conversions:
         convert()
 
@@ -128,11 +126,6 @@ def _layers_of_other_optimizers(
     ours = trained_by(adams) - trained_by([each for each in optimizers if each not in adams])
     layers: list[Any] = [module for module in model.modules() if optimizers and is_linear(module)]
     return {layer for layer in layers if layer.weight.requires_grad and layer.weight not in ours}
-
-
-def _dtype(layer: Any) -> Any:
-    """Reading a parametrized `weight` would compute it."""
-    return getattr(layer._parameters.get("weight"), "dtype", None)
 
 
 def _is_transformer_engine(name: str, module: nn.Module) -> bool:

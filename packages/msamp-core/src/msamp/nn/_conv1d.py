@@ -3,11 +3,11 @@
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-from msamp.nn._linear import FP8Linear, Gemm, NoticesFsdp, linear
+from msamp.nn._linear import FP8Linear, Gemm, linear
 
 
 @FP8Linear.register
-class FP8Conv1D(NoticesFsdp, Conv1D):
+class FP8Conv1D(Conv1D):
     """Not an `nn.Linear`: other libraries tell by the class that the weight is [in, out].
 
     Pickled models name this class, so it keeps its name and module.

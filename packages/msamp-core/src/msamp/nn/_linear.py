@@ -11,36 +11,16 @@ from msamp.nn import _auto
 from msamp.nn._matmul import fp8_linear, plain_linear
 
 Gemm = bool | Literal["auto"]
-NARROWED = "_msamp_narrowed"
-"""The attribute that marks a layer whose weight O2 has cast."""
 
 
-class _FsdpFlag:
-    """It has no `__get__` and is false, because Dynamo reads the flag without calling a getter."""
-
-    def __set__(self, module: nn.Module, value: bool) -> None:
-        vars(module)["_is_fsdp_managed_module"] = value
-        if (mark := vars(module).get(NARROWED)) is not None:
-            mark.taken_by_fsdp(module)
-
-    def __bool__(self) -> bool:
-        return False
-
-
-class NoticesFsdp:
-    """FSDP1 and FSDP2 set one attribute on each module that they take. O2 needs to hear of it."""
-
-    _is_fsdp_managed_module = _FsdpFlag()
-
-
-class FP8Linear(NoticesFsdp, nn.Linear, metaclass=abc.ABCMeta):
+class FP8Linear(nn.Linear, metaclass=abc.ABCMeta):
     """`nn.Linear` with FP8 matmuls. Its weight and bias are ordinary parameters.
 
     The output has the input's dtype, or autocast's, whatever the weight is stored in.
 
     Args:
-        gemm: "auto": FP8 matmuls under `torch.compile` where the device has them, and otherwise
-            the ordinary one. True: FP8 arithmetic always. False: never.
+        gemm: "auto": FP8 matmuls in train mode under `torch.compile`, where the device has them,
+            and otherwise the ordinary one. True: FP8 arithmetic always. False: never.
         use_bias: MS-AMP's name for `bias`.
         weight_qtype: Store the weight as `Dtypes.kbfloat16`, `kfloat16` or `kfloat32`.
     """
@@ -76,7 +56,7 @@ class FP8Linear(NoticesFsdp, nn.Linear, metaclass=abc.ABCMeta):
         return f"{super().extra_repr()}, gemm={self.gemm!r}"
 
 
-class CastingLinear(NoticesFsdp, nn.Linear):
+class CastingLinear(nn.Linear):
     """An output head whose weight is stored in another dtype than its input. It never uses FP8.
 
     Pickled models name this class, so it keeps its name and module.
@@ -90,7 +70,7 @@ def linear(layer: Any, x: Tensor, weight: Tensor) -> Tensor:
     """Apply a layer's [out, in] weight with the matmul that its `gemm` asks for."""
     gemm = layer.gemm
     if gemm == "auto":
-        gemm = x.dtype in FLOAT_DTYPES and _auto.uses_fp8(layer, x.device)
+        gemm = layer.training and x.dtype in FLOAT_DTYPES and _auto.uses_fp8(layer, x.device)
     return (fp8_linear if gemm else plain_linear)(x, weight, layer.bias)
 
 

@@ -57,22 +57,19 @@ class LinearReplacer:
             if layer not in heads:
                 _set_class(layer, gemm)
             elif layer in recast:
-                make_casting(layer)
+                _make_casting(layer)
         _turn_off_fused_inference(model)
         if dist.is_initialized() and (src_rank, group) != (None, None):
             _broadcast(layers, src_rank, group)
         return model
 
 
-def make_casting(layer: nn.Module) -> bool:
-    """Let a linear layer take inputs of another dtype than its weight. Return whether it can."""
-    if not _is_convertible(layer):
-        return False
+def _make_casting(layer: nn.Module) -> None:
+    """Let a linear layer take inputs of another dtype than its weight."""
     if type(layer) is nn.Linear:
         layer.__class__ = CastingLinear
     elif _is_conv1d(layer):
         _set_class(layer, gemm=False)
-    return True
 
 
 def _broadcast(layers: list[Any], src_rank: int | None, group: dist.ProcessGroup | None) -> None:

@@ -1,9 +1,7 @@
-"""O2's bfloat16 weights: what would lose their small updates works, or stops or warns."""
+"""O2 converts the optimizer, and ordinary code that touches the weights goes on working."""
 
 import copy
-import gc
-import pickle
-import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,7 +13,6 @@ import msamp
 from msamp.optim import LBAdam, LBAdamW
 
 pytestmark = pytest.mark.filterwarnings("error:msamp")
-REMEDY = "keep_dtype=True"
 
 
 def mlp():
@@ -39,33 +36,18 @@ TOKENS = torch.arange(32).view(4, 8)
 
 
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD])
-@pytest.mark.parametrize("pickled", [False, True])
-def test_a_stock_optimizer_made_later_stops_before_its_first_update(kind, pickled):
-    model, _ = msamp.initialize(mlp(), opt_level="O2")
-    model = pickle.loads(pickle.dumps(model)) if pickled else model
-    before = model[0].weight.clone()
-    backward(model)
-    with pytest.raises(RuntimeError, match=f"LBAdamW.*{REMEDY}"):
-        kind(model.parameters(), lr=0.1).step()
-    assert_same_bits(model[0].weight, before)
-    kind([model[0].bias], lr=0.1).step()
-    LBAdamW(model.parameters()).step()
-    kind(model.float().parameters(), lr=0.1).step()
+def test_a_stock_optimizer_made_later_takes_stocks_step(kind):
+    models = msamp.initialize(mlp(), opt_level="O2")[0], mlp()
+    for model in models:
+        backward(model)
+        kind(model.parameters(), lr=1e-5).step()
+    assert_same_bits(models[0][0].weight, models[1][0].weight)
 
 
-def test_an_optimizer_of_another_library_is_warned_of():
-    model, _ = msamp.initialize(mlp(), opt_level="O2")
-    backward(model)
-    with pytest.warns(UserWarning, match=REMEDY):
-        type("Theirs", (torch.optim.SGD,), {})(model.parameters(), lr=0.1).step()
-
-
-def test_frozen_weights_and_models_that_were_bfloat16_already_are_not_watched():
-    frozen = mlp()
-    frozen[0].weight.requires_grad_(False), frozen[2].weight.requires_grad_(False)
-    for model in (frozen, mlp().bfloat16()):
-        backward(msamp.initialize(model, opt_level="O2")[0])
-        torch.optim.AdamW(model.parameters()).step()
+def test_a_model_that_release_0_2_pickled_at_o2_loads_and_runs():
+    model = torch.load(Path(__file__).parents[1] / "fixtures/o2_model_0.2.0.pt", weights_only=False)
+    assert model[0].weight.dtype == torch.bfloat16
+    assert error(copy.deepcopy(model)(normal(4, 16)), mlp()(normal(4, 16))) < 0.01
 
 
 def _trained(folder, level=None, **options):
@@ -73,7 +55,7 @@ def _trained(folder, level=None, **options):
 
     model = llama()
     if level:
-        msamp.initialize(model, opt_level=level, keep_dtype=options.pop("keep_dtype", False))
+        msamp.initialize(model, opt_level=level)
     arguments = TrainingArguments(
         folder, use_cpu=True, max_steps=20, learning_rate=1e-5, save_strategy="no", report_to=[]
     )
@@ -85,24 +67,32 @@ def _trained(folder, level=None, **options):
     return (before - model(TOKENS, labels=TOKENS).loss).item()
 
 
-def test_trainer_stops_at_o2_and_makes_stocks_progress_with_either_remedy(tmp_path):
+def test_trainer_makes_stocks_progress_with_either_optimizer(tmp_path):
     stock = _trained(tmp_path)
-    with pytest.raises(RuntimeError, match="optimizer_cls_and_kwargs"):
-        _trained(tmp_path, "O2")
-    for remedy in ({"keep_dtype": True}, {"optimizer_cls_and_kwargs": (LBAdamW, {"lr": 1e-5})}):
-        assert _trained(tmp_path, "O2", **remedy) == pytest.approx(stock, rel=0.1)
+    for options in ({}, {"optimizer_cls_and_kwargs": (LBAdamW, {"lr": 1e-5})}):
+        assert _trained(tmp_path, "O2", **options) == pytest.approx(stock, rel=0.1)
 
 
-def test_a_weight_average_is_warned_of_and_follows_with_the_remedy():
-    model, _ = msamp.initialize(mlp(), opt_level="O2")
-    with pytest.warns(UserWarning, match=f"EMA.*{REMEDY}") as said:
-        AveragedModel(model)
-    assert len(said) == 1
+def test_a_trainer_checkpoint_has_a_way_back_to_stock_adamw(tmp_path):
+    from transformers import Trainer, TrainingArguments
 
+    def trained(resume=None, **options):
+        arguments = TrainingArguments(
+            tmp_path, use_cpu=True, max_steps=6, learning_rate=1e-3, save_steps=3, report_to=[]
+        )
+        rows, model = [{"input_ids": x, "labels": x} for x in TOKENS], llama()
+        Trainer(model, arguments, train_dataset=rows, **options).train(resume)
+        return model.lm_head.weight - llama().lm_head.weight
+
+    low_bit = trained(optimizer_cls_and_kwargs=(LBAdamW, {"lr": 1e-3}))
+    file = tmp_path / "checkpoint-3/optimizer.pt"
+    torch.save(msamp.optim.stock_state_dict(torch.load(file)), file)
+    assert 0 < error(trained(str(file.parent)), low_bit) < 0.05
+
+
+def test_a_weight_average_follows():
     model = mlp()
-    _, optimizer = msamp.initialize(
-        model, torch.optim.Adam(model.parameters()), "O2", keep_dtype=True
-    )
+    _, optimizer = msamp.initialize(model, torch.optim.Adam(model.parameters()), "O2")
     assert type(optimizer) is LBAdam
     average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.999))
     average.update_parameters(model)
@@ -142,43 +132,10 @@ def test_a_layer_changed_afterwards_trains_saves_and_loads(change, tmp_path):
         assert error(loaded(TOKENS).logits, model(TOKENS).logits) < 1e-6
 
 
-def test_changes_that_cannot_work_are_named():
-    model = llama()
-    _, optimizer = msamp.initialize(model, torch.optim.AdamW(model.parameters()), "O2")
-    _resize(model)
-    with pytest.warns(UserWarning, match="does not train the new one"):
-        optimizer.step()
-    with pytest.raises(RuntimeError, match=REMEDY):
-        torch.optim.AdamW(model.lm_head.parameters()).step()
-    model.model.embed_tokens.weight = model.lm_head.weight
-    with pytest.warns(UserWarning, match=f"embed_tokens has got a bfloat16.*{REMEDY}"):
-        model(TOKENS)
-
-
-def test_a_layer_changed_afterwards_is_followed_under_torch_compile():
-    model, _ = msamp.initialize(mlp(), opt_level="O2")
-    model[2] = nn.Linear(32, 4, dtype=torch.bfloat16)
-    compiled = torch.compile(model, backend="eager", fullgraph=True)
-    assert_same_bits(compiled(normal(4, 16)), model(normal(4, 16)))
-
-
-def test_functional_calls_raise_no_alarm_and_the_model_can_be_freed():
-    model = mlp()
-    _, optimizer = msamp.initialize(model, torch.optim.AdamW(model.parameters()), "O2")
-    others = {name: parameter * 2 for name, parameter in model.named_parameters()}
-    torch.func.functional_call(model, others, normal(4, 16)).sum().backward()
-    optimizer.step()
-    model[1].root = [model]
-    alive = weakref.ref(model)
-    del model, optimizer, others, _
-    gc.collect()
-    assert alive() is None
-
-
-def _scaled_step(keep_dtype):
+def _scaled_step():
     model = mlp()
     optimizer, scaler = torch.optim.AdamW(model.parameters()), torch.GradScaler("cpu", 1024.0)
-    msamp.initialize(model, optimizer, "O2", keep_dtype=keep_dtype)
+    msamp.initialize(model, optimizer, "O2")
     with torch.autocast("cpu", torch.float16):
         loss = model(normal(4, 16)).float().square().mean()
     scaler.scale(loss).backward()
@@ -186,29 +143,16 @@ def _scaled_step(keep_dtype):
     return optimizer.get_moment(model[0].weight, "exp_avg")
 
 
-def test_a_grad_scaler_is_warned_of_and_works_with_the_remedy():
+def test_a_grad_scaler_works():
     backward(exact := mlp())
-    assert error(_scaled_step(keep_dtype=True), 0.1 * exact[0].weight.grad) < 0.08
-    with pytest.warns(UserWarning, match=f"GradScaler.*{REMEDY}"):
-        _scaled_step(keep_dtype=False)
-
-
-def test_hundreds_of_micro_batches_are_warned_of():
-    model = mlp()
-    _, optimizer = msamp.initialize(model, torch.optim.AdamW(model.parameters()), "O2")
-    for end in (optimizer.step, optimizer.zero_grad, lambda: None):
-        for seed in range(100):
-            backward(model, seed)
-        end()
-    with pytest.warns(UserWarning, match=f"micro-batches.*{REMEDY}"):
-        backward(model)
+    assert error(_scaled_step(), 0.1 * exact[0].weight.grad) < 0.08
 
 
 def test_a_list_of_optimizers_has_its_adams_converted_and_the_others_weights_kept():
     model = mlp()
     muon = torch.optim.Muon([model[0].weight])
     adam = torch.optim.AdamW([p for p in model.parameters() if p is not model[0].weight])
-    assert msamp.initialize(model, given := [muon, adam], "O2")[1] is given
+    assert msamp.initialize(model, given := [muon, adam], "O2", keep_dtype=False)[1] is given
     assert (type(muon), type(adam)) == (torch.optim.Muon, LBAdamW)
     assert (model[0].weight.dtype, model[2].weight.dtype) == (torch.float32, torch.bfloat16)
     backward(model)
