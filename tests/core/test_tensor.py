@@ -218,9 +218,17 @@ def test_a_tensor_can_be_built_from_codes_and_moved():
         (lambda: ScalingTensor(torch.ones(2), ScalingMeta(E4M3)), "uint8.*float32"),
         (lambda: ScalingTensor(torch.ones(9).byte(), ScalingMeta(E4M3, block_size=4)), "3 scales"),
         (lambda: ScalingMeta(E4M3, window_size=0), "window_size"),
-        (lambda: quantize(torch.ones(2)).to(torch.float16), "dequantize"),
+        (lambda: quantize(torch.ones(2)).to(Dtypes.kfloat16), r"use cast\(\)"),
     ],
 )
 def test_bad_input_is_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_to_a_dtype_gives_values_and_a_factor_may_be_a_tensor_of_one():
+    scaled = quantize(normal(300))
+    before = scaled.float()
+    assert_same_bits(scaled.to(torch.float32), before)
+    assert_same_bits(scaled.mul_(torch.tensor([2.0])).to(torch.float32), 2 * before)
+    assert_same_bits(scaled.div_(torch.tensor([[2.0]])).to(torch.bfloat16), before.bfloat16())

@@ -56,8 +56,8 @@ def _first_dpo_loss(folder, how):
     texts = [" ".join(map(str, row["input_ids"].tolist())) + " " for row in runs.rows(5)]
     pairs = [{"prompt": texts[0], "chosen": texts[1], "rejected": text} for text in texts[2:]] * 2
     policy, reference = runs.llama(), runs.llama()
-    for model in {"policy": [policy], "callback": []}.get(how, [policy, reference]):
-        msamp.enable(model)
+    for model in {"both and callback": [policy, reference], "callback": []}.get(how, [policy]):
+        msamp.enable(model, weights=how != "weights=False")
     with runs.fresh_accelerate(), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         settings = DPOConfig(
@@ -81,11 +81,38 @@ def _first_dpo_loss(folder, how):
     return torch.tensor(trainer.state.log_history[0]["loss"]), said
 
 
-@pytest.mark.parametrize("how", ["callback", "both", "both and callback", "policy"])
-def test_dpo_starts_at_ln_2_if_policy_and_reference_are_rounded_alike(ranks, tmp_path, how):
+@pytest.mark.parametrize("how", ["callback", "weights=False", "both and callback", "policy"])
+def test_dpo_starts_at_ln_2_if_the_policys_weights_are_exact(ranks, tmp_path, how):
     loss, said = ranks(2).run(_first_dpo_loss, str(tmp_path), how)[0]
     gap = abs(loss - math.log(2))
     assert gap > 1e-4 if how == "policy" else gap < 1e-6
     assert ["leaves the gathered weights exact" in each for each in said] == [True] * (
         "callback" in how
+    )
+
+
+def _resumed_with_another_recipe(folder):
+    from transformers import Trainer, TrainingArguments
+
+    from msamp.integrations.transformers import FP8Callback
+
+    for format, resume in (("e4m3", None), ("e2m1", f"{folder}/checkpoint-1")):
+        msamp.reset_stats()
+        with runs.fresh_accelerate():
+            options = {
+                "max_steps": 2,
+                "save_steps": 1,
+                "restore_callback_states_from_checkpoint": True,
+            }
+            settings = TrainingArguments(**runs.arguments(folder, sharded=False), **options)
+            trainer = Trainer(runs.llama(), settings, None, runs.TRAINING)
+            trainer.add_callback(FP8Callback(msamp.Recipe(format)))
+            trainer.train(resume)
+        torch.distributed.barrier()
+    return msamp.stats()["ddp"]["bytes_sent"] / msamp.stats()["ddp"]["bytes_if_exact"]
+
+
+def test_the_scripts_recipe_holds_when_the_trainer_restores_its_callbacks(ranks, tmp_path):
+    assert all(
+        0.14 < share < 0.15 for share in ranks(2).run(_resumed_with_another_recipe, str(tmp_path))
     )

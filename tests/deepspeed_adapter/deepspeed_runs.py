@@ -165,6 +165,4 @@ def share_sent(kind, itemsize=2):
 
 def has_low_bit_state(engine):
     states = list(engine.basic_optimizer.state.values())
-    return bool(states) and all(
-        "exp_avg" not in state and state["exp_avg_codes"].dtype == torch.uint8 for state in states
-    )
+    return bool(states) and all(state["exp_avg"].element_size() == 1 for state in states)

@@ -83,13 +83,15 @@ def test_64_micro_batches_are_within_5_percent(ranks, stage):
 
 
 def _without_a_step(stage):
-    engine = build(config(stage, "O1", "fp32"))
-    for micro in range(4):
-        engine.backward(engine(runs.batch(0, micro)))
-    with pytest.warns(UserWarning, match="gradient_accumulation_steps"):
-        engine.backward(engine(runs.batch(0)))
+    found = []
+    for level in (None, "O1"):
+        engine = build(config(stage, level, "fp32"))
+        for micro in range(63):
+            engine.backward(engine(runs.batch(0, micro)))
+        found.append(runs.flat(runs.first_gradients(engine)))
+    return error(found[1], found[0])
 
 
 @pytest.mark.parametrize("stage", [0, 1])
-def test_reducing_a_running_sum_again_and_again_is_warned_of(ranks, stage):
-    ranks(2).run(_without_a_step, stage)
+def test_a_running_sum_is_not_rounded_again_and_again(ranks, stage):
+    assert 0 < largest(ranks(2).run(_without_a_step, stage)) < 0.05

@@ -194,9 +194,9 @@ def _zero_init_with_fp8_matmuls():
     assert losses[-1] < 0.95 * losses[0]
     assert type(engine.module.up) is msamp.nn.FP8Linear
     assert type(engine.module.down) is type(engine.module.head) is nn.Linear
-    assert runs.share_sent("weights") < 0.55
     reasons = msamp.stats()["deepspeed_weights"]["exact"].keys()
-    assert reasons == {"persistent", "one-dimensional", "embedding"}
+    assert reasons == {"persistent", "one-dimensional", "embedding", "excluded"}
+    assert runs.share_sent("weights") < 0.75
 
 
 def test_a_model_from_zero_init_trains_with_fp8_matmuls(ranks):

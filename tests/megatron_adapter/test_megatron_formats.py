@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from checks import assert_same_bits, error, normal, without_tables
+from checks import assert_same_bits, error, normal, on_the_wire, without_tables
 from megatron_runs import SHARDED, Run, layout
 
 import msamp
@@ -44,7 +44,7 @@ def _mapped():
     with layout(tp=2):
         x = normal(64, 128)
         got = msamp_megatron.gather_from_sequence_parallel_region(x, recipe=Recipe("e2m1"))
-        assert_same_bits(got[:64], msamp.quantize(x, Recipe("int8")).float())
+        assert_same_bits(got[:64], on_the_wire(x, Recipe("int8")))
 
 
 def test_the_mappings_take_the_forward_format(ranks):

@@ -1,8 +1,7 @@
 """Under Megatron: which parameters stay exact, and gradients that are reduced repeatedly."""
 
-import pytest
 import torch
-from checks import assert_same_bits, error
+from checks import assert_same_bits, error, normal
 from megatron_runs import SHARDED, Run, layout
 
 import msamp
@@ -45,9 +44,12 @@ def _gradients():
         got, expected = (run.gpt.get_parameter(EXCLUDED).main_grad for run in (fp8, stock))
         assert_same_bits(got, expected)
         assert msamp.decisions(fp8.gpt)[EXCLUDED] == Decision("replicated", "excluded")
-        with pytest.warns(UserWarning, match="only after the last micro-batch"):
-            [fp8.model.finish_grad_sync() for _ in range(4)]
+        gradients = fp8.model.buffers[0].grad_data
+        for count in range(2, 7):
+            before = gradients.copy_(normal(len(gradients)) * (gradients != 0)).clone()
+            fp8.model.finish_grad_sync()
+            assert (error(gradients, before) < 1e-6) == (count > 4)
 
 
-def test_an_excluded_gradient_is_exact_and_repeated_reductions_are_warned_of(ranks):
+def test_an_excluded_gradient_is_exact_and_so_are_repeated_reductions(ranks):
     ranks(2).run(_gradients)

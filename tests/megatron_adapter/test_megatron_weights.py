@@ -148,7 +148,7 @@ def _resume(dtype, ddp):
     with layout():
         settings = {"ddp": ddp, "dtype": dtype}
         unbroken, saved = Run({}, **settings), Run({}, **settings)
-        unbroken.train(range(4))
+        unbroken.train(range(2)), _save(unbroken), unbroken.train([2, 3])
         saved.train(range(2))
         checkpoint = _save(saved)
         saved.train([7, 8])

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributed import P2POp
 
 from msamp._formats import Recipe
+from msamp.distributed._evaluation import EVAL_MODE
 from msamp.distributed.activations import Neighbours, RowCodec
 
 _MARK = "_msamp_traffic"
@@ -44,6 +45,8 @@ class _Traffic:
         others = [each for each in (self._previous, self._next) if 0 <= each < stage.num_stages]
         self.neighbours = Neighbours(stage.group, self._codec, index, others, stage.device)
         self._arriving: dict[tuple[int, int], list[tuple[Tensor, Tensor]]] = {}
+        self._exact: dict[int, str | None] = {}
+        """Why this step's activations to or from a neighbour are exact."""
         self.wrappers: dict[str, Callable[..., Any]] = {
             "get_fwd_send_ops": self._send_activations,
             "get_bwd_send_ops": self._send_gradients,
@@ -63,7 +66,11 @@ class _Traffic:
                 for target in self._stage.act_send_info[place]
                 if target == self._next
             ]
-            self._encode(ours, self.neighbours.choose(self._next, sent, self._stage.has_backward))
+            chosen = self.neighbours.choose(self._next, sent, self._stage.has_backward)
+            if self._asks_for_the_mode(self._next, chunk):
+                self._exact[self._next] = None if self._stage.submod.training else EVAL_MODE
+                self.neighbours.tell_mode(self._next, not self._stage.submod.training)
+            self._encode(ours, chosen, self._exact.get(self._next))
         return operations
 
     def _outputs(self, chunk: int) -> Any:
@@ -77,10 +84,16 @@ class _Traffic:
         self._encode(ours, [True] * len(ours))
         return operations
 
-    def _encode(self, operations: list[P2POp], are_activations: list[bool]) -> None:
+    def _encode(
+        self, operations: list[P2POp], are_activations: list[bool], exact: str | None = None
+    ) -> None:
         for operation, is_activation in zip(operations, are_activations, strict=True):
             tensor = operation.tensor
-            reason = self._codec.why_exact(tensor) or (None if is_activation else "no activation")
+            reason = (
+                exact
+                or self._codec.why_exact(tensor)
+                or (None if is_activation else "no activation")
+            )
             self._codec.count(tensor, reason)
             if not reason:
                 operation.tensor = self._codec.encode(tensor)
@@ -91,12 +104,21 @@ class _Traffic:
         chosen = [True] * len(ours)
         if ours and other == self._previous:
             chosen = self.neighbours.chosen(other, len(ours), self._stage.has_backward)
+            if self._asks_for_the_mode(other, chunk) and self.neighbours.hear_mode(other):
+                self._exact[other] = EVAL_MODE
+            chosen = [each and not self._exact.get(other) for each in chosen]
         arriving = self._arriving[other, chunk] = []
         for operation, is_activation in zip(ours, chosen, strict=True):
             if is_activation and not self._codec.why_exact(buffer := operation.tensor):
                 operation.tensor = self._codec.empty(buffer)
                 arriving.append((operation.tensor, buffer))
         return operations
+
+    def _asks_for_the_mode(self, other: int, chunk: int) -> bool:
+        """In a step with no backward, the sender says at the first chunk whether it evaluates."""
+        if chunk == 0:
+            self._exact.pop(other, None)
+        return chunk == 0 and not self._stage.has_backward
 
     def _compute(self, other: int, stock: Any, *args: Any, **kwargs: Any) -> Any:
         chunk: Any = args[0] if args else kwargs.get("fwd_chunk_id", kwargs.get("bwd_chunk_id"))

@@ -24,7 +24,7 @@ from torch.utils.hooks import RemovableHandle
 
 from msamp._engine.guards import is_in_backward, runs_while_compiling
 from msamp.ddp import _wrappers
-from msamp.distributed import _exact, policy
+from msamp.distributed import policy
 from msamp.distributed._switch import Switch, set_switch, switch_of, switches_in, unclaimed_copies
 
 _UNWRAPPED = (
@@ -59,8 +59,6 @@ def start(outer: nn.Module, switch: Switch) -> bool:
         if inner is model or not switch.yields:
             _retire(inner, old)
     set_switch(model, switch)
-    if not switch.yields:
-        _exact.forget_evaluation(outer)
     _hook_torch()
     _settled.clear()
     _watch(model)
@@ -85,7 +83,6 @@ def stop(outer: nn.Module) -> None:
         for kind in _kinds_of_wrapper():
             kind.switch_off(root, model)
     policy.announce(model, None)
-    _exact.forget_evaluation(outer)
     _settled.clear()  # Another model may share a wrapper with this one.
     for module in {*around, *model.modules()}:
         if not switches_in(module):

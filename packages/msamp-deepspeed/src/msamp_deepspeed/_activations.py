@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from msamp import Recipe
 from msamp.distributed.activations import Neighbours, RowCodec, RowGroup
+from msamp.distributed.policy import EVAL_MODE, Evaluation
 from msamp_deepspeed import _internals
 
 
@@ -22,8 +23,10 @@ def enable_experts(model: nn.Module, recipe: Recipe) -> bool:
         for module in model.modules()
         if _internals.dispatches_tokens(module) and module.ep_size > 1  # type: ignore[operator]
     ]
+    evaluation = Evaluation(model)
     for layer in layers:
         layer.ep_group = RowGroup(layer.ep_group, recipe, kind="deepspeed_experts")
+        layer.ep_group.exact_if = evaluation.part(layer.ep_group, [layer])
     return bool(layers)
 
 
@@ -55,6 +58,7 @@ class _Stage:
 
     def __init__(self, engine: Any, recipe: Recipe) -> None:
         self._codec = RowCodec(recipe, "deepspeed_pipeline")
+        self._module = engine.module
         self._ranks = {
             stage: engine.grid.stage_to_global(stage_id=stage)
             for stage in (engine.prev_stage, engine.next_stage)
@@ -93,6 +97,8 @@ class _Stage:
 
         def why_exact(tensor: Tensor) -> str | None:
             is_activation = tensor.is_floating_point() and (chosen is None or next(choices, False))
+            if not self._module.training:  # The engine sets the mode of all stages.
+                return EVAL_MODE
             return self._codec.why_exact(tensor) or (None if is_activation else "no activation")
 
         def send(stock: Any, tensor: Tensor, stage: int) -> None:

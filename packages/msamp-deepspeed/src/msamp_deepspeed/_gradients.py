@@ -7,7 +7,6 @@ asynchronous as DeepSpeed's own: the host goes on, and with overlap_comm the com
 
 import bisect
 import itertools
-import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -31,29 +30,28 @@ def enable(engine: Any, reducer: GradientReducer) -> None:
         _internals.replace_flat_reduction(optimizer, buckets.reduce_slices, buckets.reduce_whole)
     engine.allreduce_and_copy = _Replicated(engine, reducer).reduce
     if engine.zero_optimization_stage() < 2:  # The later stages reduce only what is new.
-        _internals.wrap(engine, "allreduce_gradients", _RepeatedReductions(engine))
+        _internals.wrap(engine, "allreduce_gradients", _RepeatedReductions(engine, reducer))
 
 
 class _RepeatedReductions:
-    """Warns if gradients are accumulated by reducing their running sum again and again."""
+    """Where gradients accumulate by reducing their running sum again and again, each time would
+    round it anew. So only the first few of a step are rounded.
+    """
 
     _MOST = 4
 
-    def __init__(self, engine: Any) -> None:
-        self._engine, self._step, self._count = engine, -1, 0
+    def __init__(self, engine: Any, reducer: GradientReducer) -> None:
+        self._engine, self._reducer, self._step, self._count = engine, reducer, -1, 0
 
     def __call__(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._step != self._engine.micro_steps:
             self._step, self._count = self._engine.micro_steps, 0
         self._count += self._engine.is_gradient_accumulation_boundary()
-        if self._count == self._MOST + 1:
-            warnings.warn(
-                f"msamp: gradients have been reduced over {self._MOST} times without a step, and "
-                "each time rounds their sum again. Set gradient_accumulation_steps in the config, "
-                "or use engine.no_sync()",
-                stacklevel=1,
-            )
-        return stock(*args, **kwargs)
+        self._reducer.is_repeating = self._count > self._MOST
+        try:
+            return stock(*args, **kwargs)
+        finally:
+            self._reducer.is_repeating = False
 
 
 def _needs_whole_gradient(parameter: Tensor) -> bool:

@@ -16,6 +16,7 @@ from msamp_deepspeed import (
     _activations,
     _adam,
     _config,
+    _exact_weights,
     _flat_weights,
     _gradients,
     _internals,
@@ -108,6 +109,10 @@ def _amended(engine: Any, section: _config.Section, decisions: Decisions) -> Dec
             engine.module, section.recipe, exclude_traffic=patterns, partial=True
         )
 
+    named = (m for name, m in engine.module.named_modules() if _is_excluded(section, name))
+    exact = policy.Decision("excluded", "excluded")
+    decisions = decisions | {p: exact for module in named for p in module.parameters()}
+
     def weight(parameter: Any, by_the_rule: str | None) -> str | None:
         if not stage:
             return "replicated"
@@ -155,6 +160,8 @@ def _enable(engine: Any, section: _config.Section, decisions: Decisions) -> None
         LinearReplacer.replace(engine.module, gemm=section.gemm, exclude=_excluder(section))
         when = " under torch.compile, if the device has them" if section.gemm == "auto" else ""
         parts.append(f"FP8 matmuls{when}")
+    if section.rounds_weights and stage in (1, 2):
+        _exact_weights.show_on_demand(engine)
     policy.announce(engine.module, decisions)
 
     def load_checkpoint(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -173,6 +180,10 @@ def _excluder(section: _config.Section) -> Callable[[str, nn.Module], bool]:
         packages = {kind.__module__.partition(".")[0] for kind in type(module).__mro__}
         if section.use_te and "transformer_engine" in packages:
             return True
-        return any(fnmatch.fnmatchcase(f".{name}", f"*.{pattern}") for pattern in section.exclude)
+        return _is_excluded(section, name)
 
     return excluded
+
+
+def _is_excluded(section: _config.Section, name: str) -> bool:
+    return any(fnmatch.fnmatchcase(f".{name}", f"*.{pattern}") for pattern in section.exclude)

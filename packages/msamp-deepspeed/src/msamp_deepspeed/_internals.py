@@ -22,7 +22,7 @@ from torch import Tensor
 TESTED = "0.19.9 to 0.20.3"
 
 _REDUCE_STAGE3 = "_DeepSpeedZeroOptimizer_Stage3__avg_scatter_grads"
-_FLAT_METHODS = {"step": None, "_link_all_hp_params": None}
+_FLAT_METHODS = {"step": None}
 
 # Each method that is called or replaced. A replacement relies on the parameters too.
 _METHODS: dict[Any, dict[str, str | None]] = {
@@ -38,10 +38,6 @@ _METHODS: dict[Any, dict[str, str | None]] = {
         _REDUCE_STAGE3: "params_to_reduce communication_data_type",
         "_get_param_partition_group": None,
         "_gradient_averaging_world_size": None,
-        "get_full_hp_param": "param optim_state_key",
-        "get_local_fp32_param": "param optim_state_key",
-        "set_full_hp_param": "value param optim_state_key",
-        "set_local_hp_param": "value param optim_state_key",
     },
 }
 
@@ -72,7 +68,6 @@ _ATTRIBUTES = {
     Stage3: (
         "reduce_scatter",
         "deepspeed_adam_offload",
-        "grad_position",
         "gradient_accumulation_dtype",
     ),
 }
@@ -196,19 +191,8 @@ def flat_gradients(optimizer: Any) -> list[Tensor]:
     return list(optimizer.fp32_groups_gradients_flat)
 
 
-def after_linking(optimizer: Any, function: Callable[[], None]) -> None:
-    """Call `function` now, and whenever a load gives the parameters new accessors."""
-
-    def link(stock: Callable[[], None]) -> None:
-        stock()
-        function()
-
-    wrap(optimizer, "_link_all_hp_params", link)
-    function()
-
-
 def link_moments(parameter: Any, master: Tensor, state: dict[str, Any]) -> None:
-    """Point a parameter's accessors at the plain tensors in `state`, on the ranks that own it."""
+    """Point a parameter's accessors at the tensors in `state`, on the ranks that own it."""
     if parameter._hp_mapping is not None:
         parameter._hp_mapping.set_optim_state_fragment(master, state)
 
@@ -241,15 +225,13 @@ def stage3_reduction(optimizer: Any, parameters: list[Any]) -> tuple[Any, float,
     return group, ranks / optimizer.sequence_parallel_size, dtypes
 
 
-def stage3_master(optimizer: Any, parameter: Tensor) -> Tensor:
-    index, _, _ = optimizer.grad_position[optimizer.get_param_id(parameter)]
-    master: Tensor = optimizer.fp32_partitioned_groups_flat[index]
-    return master
-
-
 def forget_cpu_adam(optimizer: Any) -> None:
     """Stop stage 3 from passing the keywords of DeepSpeedCPUAdam to `step`."""
     optimizer.deepspeed_adam_offload = False
+
+
+def is_in_forward(model: Any) -> bool:
+    return bool(getattr(model._parameters, "_in_forward", False))
 
 
 def check_sharded(parameter: Any) -> None:

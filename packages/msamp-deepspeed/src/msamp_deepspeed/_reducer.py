@@ -58,6 +58,7 @@ class GradientReducer:
         self.recipe, self._decisions = recipe, decisions
         self._engine = weakref.ref(engine)
         self._step = self._calls = 0
+        self.is_repeating = False
 
     def why_gradient_is_exact(self, parameter: Any) -> str | None:
         return getattr(self._decisions.get(parameter), "gradient", None)
@@ -66,9 +67,10 @@ class GradientReducer:
         return getattr(self._decisions.get(parameter), "weight", "not in the model")
 
     def recipe_now(self) -> Recipe:
-        """Inside `msamp.exact` it is one that rounds nothing."""
+        """Inside `msamp.exact`, or while `is_repeating`, it is one that rounds nothing."""
         engine = self._engine()
-        return _NO_ROUNDING if engine and suspended([engine.module]) else self.recipe
+        is_exact = self.is_repeating or (engine and suspended([engine.module]))
+        return _NO_ROUNDING if is_exact else self.recipe
 
     def restart(self) -> None:
         """Begin the step's seeds anew, as after loading a checkpoint."""

@@ -1,7 +1,9 @@
 """Stage 3's FP8 weight gather.
 
 DeepSpeed fetches parameters for forward and backward with `all_gather_coalesced`, which becomes
-FP8. Whatever reads or edits full parameters uses `all_gather`, which stays exact.
+FP8. Whatever reads or edits full parameters uses `all_gather`, which stays exact. DeepSpeed calls
+that too, with no list, when a forward touches a weight before its turn, as PEFT does: that is
+a fetch.
 """
 
 import dataclasses
@@ -11,11 +13,11 @@ from typing import Any
 
 import torch
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
-from torch import Tensor
+from torch import Tensor, nn
 
 from msamp import Recipe
 from msamp.distributed import sharded
-from msamp.distributed.policy import Decision, suspended
+from msamp.distributed.policy import Decision, Evaluation, suspended
 from msamp_deepspeed import _internals, _layout
 from msamp_deepspeed._reducer import WEIGHTS, Decisions
 
@@ -28,20 +30,18 @@ def enable(engine: Any, recipe: Recipe, decisions: Decisions) -> None:
     parameters = list(engine.module.parameters())
     for parameter in parameters:
         _internals.check_sharded(parameter)
-    gatherer = _Gatherer(recipe, engine.device, decisions)
+    gatherer = _Gatherer(recipe, engine, decisions)
     for parameter in parameters:
         gatherer.attach(parameter)
 
-    was_suspended = False
-
-    def drop_stale_weights(module: Any, args: object) -> None:
-        """DeepSpeed keeps some weights from one forward to the next, across `msamp.exact` too."""
-        nonlocal was_suspended
-        if was_suspended != (is_suspended := suspended([module]) is not None):
-            was_suspended = is_suspended
+    def renew_stale_weights(module: Any, args: object) -> None:
+        stale = gatherer.stale()
+        if any(parameter.ds_status == ZeroParamStatus.INFLIGHT for parameter in stale):
             engine.empty_partition_cache()
+        else:  # Dropping them all would also drop those of a `GatheredParameters` block.
+            gatherer.fetch(stale).wait()
 
-    hook = engine.module.register_forward_pre_hook(drop_stale_weights, prepend=True)
+    hook = engine.module.register_forward_pre_hook(renew_stale_weights, prepend=True)
 
     def destroy(stock: Callable[[], None]) -> None:
         stock()
@@ -51,6 +51,17 @@ def enable(engine: Any, recipe: Recipe, decisions: Decisions) -> None:
                 release(parameter)
 
     _internals.wrap(engine, "destroy", destroy)
+
+
+def _parts(model: nn.Module, decisions: Decisions) -> dict[Tensor, Any]:
+    """Return what follows eval mode, for each weight that may be rounded."""
+    evaluation = Evaluation(model)
+    holders: dict[Any, list[nn.Module]] = defaultdict(list)
+    for module in model.modules():
+        for parameter in module.parameters(recurse=False):
+            if decisions.get(parameter, _UNKNOWN).weight is None:
+                holders[parameter].append(module)
+    return {p: evaluation.part(p.ds_process_group, modules) for p, modules in holders.items()}
 
 
 def release(parameter: Any) -> None:
@@ -77,11 +88,13 @@ class _Fetch:
 
 
 class _Gatherer:
-    def __init__(self, recipe: Recipe, device: torch.device, decisions: Decisions) -> None:
+    def __init__(self, recipe: Recipe, engine: Any, decisions: Decisions) -> None:
         # Forward and backward must see the same weights, however the fetches are batched.
         self._recipe = dataclasses.replace(recipe.for_forward(), rounding="nearest")
-        self._device, self._decisions = device, decisions
-        self._rounded: set[int] = set()
+        self._model, self._device, self._decisions = engine.module, engine.device, decisions
+        self._parts = _parts(engine.module, decisions)
+        self._fetched: dict[Any, str | None] = {}
+        """Why the last fetch of a weight that may be rounded was exact, or None."""
 
     def attach(self, parameter: Any) -> None:
         release(parameter)
@@ -89,6 +102,9 @@ class _Gatherer:
         stock = parameter.all_gather
 
         def all_gather(param_list: Any = None, async_op: bool = False, hierarchy: int = 0) -> Any:
+            if param_list is None and not async_op and _internals.is_in_forward(self._model):
+                absent = parameter.ds_status == ZeroParamStatus.NOT_AVAILABLE
+                return self.fetch([parameter] * absent).wait()
             wanted = [parameter] if param_list is None else param_list
             self._before_reading(wanted, async_op)
             return stock(param_list=wanted, async_op=async_op, hierarchy=hierarchy)
@@ -102,10 +118,19 @@ class _Gatherer:
         """Start gathering parameters for compute."""
         params = list(params)
         exact = suspended(params)
-        reasons = {p: self._decisions.get(p, _UNKNOWN).weight or exact for p in params}
-        self._rounded.difference_update(p.ds_id for p in params)
-        self._rounded.update(p.ds_id for p, reason in reasons.items() if reason is None)
+        reasons = {p: self._decisions.get(p, _UNKNOWN).weight for p in params}
+        for parameter in filter(self._parts.__contains__, params):
+            evaluates = self._parts[parameter]()
+            reasons[parameter] = self._fetched[parameter] = exact or evaluates
         return self._start(reasons)
+
+    def stale(self) -> list[Any]:
+        """Return what DeepSpeed has kept from an earlier forward, and is now of the wrong kind."""
+        kept = [p for p in self._fetched if p.ds_status != ZeroParamStatus.NOT_AVAILABLE]
+        for parameter in kept:
+            self._parts[parameter].follow()
+        exact = suspended([self._model])
+        return [p for p in kept if bool(exact or self._parts[p].reason) != bool(self._fetched[p])]
 
     def _before_reading(self, parameters: list[Any], async_op: bool) -> None:
         """Gather exactly what compute has left rounded, which DeepSpeed would take as it is."""
@@ -113,12 +138,12 @@ class _Gatherer:
         for parameter in parameters:
             present = parameter.ds_status == ZeroParamStatus.AVAILABLE
             absent = parameter.ds_status == ZeroParamStatus.NOT_AVAILABLE
-            if present and parameter.ds_id in self._rounded:
+            if present and self._fetched.get(parameter, "") is None:
                 reasons[parameter] = "read in full"
             elif absent and parameter.ds_persist and not async_op:
                 reasons[parameter] = "persistent"  # After each step: one call, seen by stats().
             if present or absent:
-                self._rounded.discard(parameter.ds_id)
+                self._fetched.pop(parameter, None)
         self._start(reasons).wait()
 
     def _start(self, reasons: dict[Any, str | None]) -> _Fetch:

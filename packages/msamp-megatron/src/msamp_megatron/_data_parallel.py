@@ -1,7 +1,7 @@
 """Gives FP8 groups to the buckets of Megatron's DistributedDataParallel."""
 
-import warnings
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -11,13 +11,15 @@ from torch.distributed import ReduceOp, Work
 
 from msamp import Recipe
 from msamp.distributed import policy, sharded
-from msamp_megatron import _pieces
+from msamp_megatron import _exact_weights, _pieces
 from msamp_megatron._groups import MegatronGroup
 from msamp_megatron._internals import Bucket, BucketGroup, Slot
-from msamp_megatron._weights import Float32Weights, Pending, Weights
+from msamp_megatron._weights import Float32Weights, Hook, Pending, Weights
 
 KIND = "megatron_gradients"
-_MOST_REDUCTIONS = 4
+_MOST_ROUNDED = 4
+"""How many of a step's reductions are rounded. Each further one would round their sum again."""
+_NO_ROUNDING = Recipe(min_numel=sys.maxsize)
 
 Decisions = dict[Tensor, policy.Decision]
 
@@ -72,15 +74,9 @@ class _BucketsGroup(MegatronGroup):
         for weights in self._weights:
             weights.expect_step()
         self.reductions += 1
-        if self.reductions == _MOST_REDUCTIONS + 1:
-            warnings.warn(
-                f"msamp: gradients have been reduced over {_MOST_REDUCTIONS} times since "
-                "zero_grad_buffer(), and each time rounds their sum again. Reduce them only after "
-                "the last micro-batch",
-                stacklevel=1,
-            )
+        recipe = self.recipe if self.reductions <= _MOST_ROUNDED else _NO_ROUNDING
         op = ReduceOp.SUM if opts is None else opts.reduceOp
-        return {"op": op, "group": self, "async_op": True, "recipe": self.recipe, "kind": KIND}
+        return {"op": op, "group": self, "async_op": True, "recipe": recipe, "kind": KIND}
 
 
 class _Gathers:
@@ -132,6 +128,7 @@ def convert(
         undo.callback(each.close)
     if all_weights:
         _watch(ddp.module, all_weights, undo)
+        _exact_weights.show_on_demand(ddp.module, all_weights, undo)
     _count_reductions(Slot(ddp, "zero_grad_buffer"), converted, undo)
     policy.announce(ddp, announced)
 
@@ -182,24 +179,12 @@ def _keep_from_copying(method: Slot, weights: list[Float32Weights], undo: ExitSt
 def _watch(model: nn.Module, weights: list[Weights], undo: ExitStack) -> None:
     """Tell the weights of loads, state dicts and forwards. The first two may start at any layer."""
     float32 = [each for each in weights if isinstance(each, Float32Weights)]
-    on_load = _Hook([each.expect_load for each in weights])
-    on_state_dict = _Hook([each.separate for each in float32])
+    on_load = Hook([each.expect_load for each in weights])
+    on_state_dict = Hook([each.separate for each in float32])
     for layer in model.modules():
         undo.enter_context(layer.register_load_state_dict_pre_hook(on_load))
         if float32:
             undo.enter_context(layer.register_state_dict_pre_hook(on_state_dict))
     if float32:
-        on_forward = _Hook([each.expect_forward for each in float32])
+        on_forward = Hook([each.expect_forward for each in float32])
         undo.enter_context(model.register_forward_pre_hook(on_forward, prepend=True))
-
-
-class _Hook:
-    def __init__(self, calls: list[Callable[[], None]]) -> None:
-        self._calls = calls
-
-    def __call__(self, *arguments: Any) -> None:
-        for call in self._calls:
-            call()
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Hook":
-        return _Hook([])  # A copy of the model is in no bucket.

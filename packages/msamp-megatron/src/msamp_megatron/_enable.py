@@ -84,7 +84,7 @@ def enable_fp8(
                 slots += [slot for group in buckets[module] for slot in _data_parallel.slots(group)]
 
     dispatchers = list(_experts.slots(whole)) if expert_parallel else []
-    slots += dispatchers
+    slots += [slot for _, slot in dispatchers]
     pipelined = pipeline_parallel and staged
 
     if any(isinstance(slot.get(), FP8Group) for slot in slots) or (
@@ -99,11 +99,13 @@ def enable_fp8(
         warnings.warn(f"enable_fp8: {note}", stacklevel=2)
 
     with ExitStack() as undo:  # If a step fails, the earlier ones are undone.
-        logit_layers = _tensor_parallel.logit_layers(whole)
+        logit_layers, evaluation = _tensor_parallel.logit_layers(whole), policy.Evaluation(whole)
         for layer in layers:
-            _tensor_parallel.convert(layer, recipe.for_forward(), layer in logit_layers, undo)
-        for slot in dispatchers:
-            _experts.convert(slot, recipe, undo)
+            _tensor_parallel.convert(
+                layer, recipe.for_forward(), layer in logit_layers, evaluation, undo
+            )
+        for layer, slot in dispatchers:
+            _experts.convert(layer, slot, recipe, evaluation, undo)
         if pipelined:
             _pipeline.convert(chunks, recipe, undo)
         has_experts = any(map(_internals.has_expert_buckets, buckets))

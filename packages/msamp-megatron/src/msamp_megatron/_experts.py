@@ -9,22 +9,27 @@ from torch import nn
 
 from msamp import Recipe
 from msamp.distributed.activations import RowGroup
+from msamp.distributed.policy import Evaluation
 from msamp_megatron._internals import Slot
 
 KIND = "megatron_experts"
 
 
-def slots(model: nn.Module) -> Iterator[Slot]:
-    """Yield where the dispatchers have a group of several ranks. The routers keep the real ones."""
+def slots(model: nn.Module) -> Iterator[tuple[nn.Module, Slot]]:
+    """Yield the layers' dispatchers' groups of several ranks. The routers keep the real ones."""
     for layer in model.modules():
         if (dispatcher := getattr(layer, "token_dispatcher", None)) is not None:
             found = (Slot(dispatcher, name) for name in _groups_of(dispatcher))
-            yield from (slot for slot in found if slot.get().size() > 1)
+            yield from ((layer, slot) for slot in found if slot.get().size() > 1)
 
 
-def convert(slot: Slot, recipe: Recipe, undo: ExitStack) -> None:
+def convert(
+    layer: nn.Module, slot: Slot, recipe: Recipe, evaluation: Evaluation, undo: ExitStack
+) -> None:
     real = slot.get()
-    slot.set(RowGroup(real, recipe, kind=KIND, widths=[_token_width(slot.owner.config)]))
+    group = RowGroup(real, recipe, kind=KIND, widths=[_token_width(slot.owner.config)])
+    group.exact_if = evaluation.part(real, [layer])
+    slot.set(group)
     undo.callback(slot.set, real)
 
 

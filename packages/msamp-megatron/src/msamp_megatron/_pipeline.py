@@ -15,6 +15,7 @@ from torch import Tensor
 
 from msamp import Recipe
 from msamp.distributed.activations import Neighbours, RowCodec
+from msamp.distributed.policy import EVAL_MODE
 from msamp_megatron import _internals
 
 KIND = "megatron_pipeline"
@@ -53,6 +54,7 @@ def _communicate(communicator: Any, stock: Any, **call: Any) -> Any:
 class _Stage:
     def __init__(self, chunks: list[Any], recipe: Recipe) -> None:
         self.configs, self._codec = [chunk.config for chunk in chunks], RowCodec(recipe, KIND)
+        self._chunks, self._evaluates = chunks, False
         inside = (module for chunk in chunks for module in chunk.modules())
         known = (getattr(module, "pp_group", None) for module in inside)
         group = (
@@ -71,7 +73,7 @@ class _Stage:
         dtype, shape = config.pipeline_dtype, call["tensor_shape"]
         width = shape[-1] if shape else config.hidden_size
         row = torch.empty(1, width, dtype=dtype, device="meta")
-        reason = self._codec.why_exact(row, rows_vary=True)
+        reason = self._follow_mode() or self._codec.why_exact(row, rows_vary=True)
         for name in ("tensor_send_next", "tensor_send_prev"):
             if (tensor := call[name]) is not None:
                 self._codec.count(tensor, reason)
@@ -91,6 +93,16 @@ class _Stage:
                     self._codec.decode(payload, values)
                 received[place] = values.requires_grad_()
         return *received, works
+
+    def _follow_mode(self) -> str | None:
+        """A stage waits for its neighbours to change mode too, as Megatron's loop makes them."""
+        if self._evaluates != (evaluates := not any(chunk.training for chunk in self._chunks)):
+            for other in self._others:
+                self.neighbours.tell_mode(other, evaluates)
+            for other in self._others:
+                self.neighbours.hear_mode(other)
+            self._evaluates = evaluates
+        return EVAL_MODE if evaluates else None
 
     def _payload(self, tensor: Tensor, width: int, dtype: torch.dtype) -> Tensor:
         if tensor.shape[-1] != width:

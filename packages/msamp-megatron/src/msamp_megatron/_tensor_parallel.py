@@ -19,6 +19,7 @@ from torch.distributed import Work
 
 from msamp import Recipe
 from msamp.distributed import FP8Group, sharded
+from msamp.distributed.policy import Evaluation
 from msamp_megatron import _internals, mappings
 from msamp_megatron._groups import MegatronGroup
 
@@ -56,14 +57,19 @@ def logit_layers(model: nn.Module) -> set[nn.Module]:
     }
 
 
-def convert(layer: Any, recipe: Recipe, makes_logits: bool, undo: ExitStack) -> None:
+def convert(
+    layer: Any, recipe: Recipe, makes_logits: bool, evaluation: Evaluation, undo: ExitStack
+) -> None:
     slot = _internals.layer_slot(layer)
     real = slot.get()
-    if is_transformer_engine_linear(layer):
-        layer.set_tensor_parallel_group(TransformerEngineGroup(real, recipe, kind=KIND))
+    theirs = is_transformer_engine_linear(layer)
+    group = (TransformerEngineGroup if theirs else MegatronGroup)(real, recipe, kind=KIND)
+    group.exact_if = evaluation.part(real, [layer])
+    if theirs:
+        layer.set_tensor_parallel_group(group)
         undo.callback(layer.set_tensor_parallel_group, real)
         return
-    slot.set(MegatronGroup(real, recipe, kind=KIND))
+    slot.set(group)
     undo.callback(slot.set, real)
     if makes_logits:
         if "forward" in vars(layer):

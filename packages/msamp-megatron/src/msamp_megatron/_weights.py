@@ -4,8 +4,7 @@ The *weights* are what the model computes with: the same bits on every rank. An 
 writes new values over this rank's *shard* of the bucket. The gather sends their difference from
 the weights that everyone had, and all ranks add it. What one step loses, the next one sends.
 
-Nothing here needs saving. The weights are in the model's checkpoint, and the masters in the
-optimizer's.
+Nothing here needs saving, since the weights are made exact before they are saved.
 """
 
 import contextlib
@@ -38,6 +37,20 @@ class Pending:
         return True
 
 
+class Hook:
+    """A module's hook that calls some functions with no arguments."""
+
+    def __init__(self, calls: list[Callable[[], None]]) -> None:
+        self._calls = calls
+
+    def __call__(self, *arguments: Any) -> None:
+        for call in self._calls:
+            call()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Hook":
+        return Hook([])  # A copy of the model is in no bucket.
+
+
 class Weights:
     """The weights of a 16-bit bucket, whose masters the optimizer keeps elsewhere."""
 
@@ -68,15 +81,32 @@ class Weights:
         self._aligned = False
         self._optimizer_checked = False
         self._pending = Pending(None, self._arrived)
+        self.trails = False
+        """Whether a step has begun since the weights were last made exact."""
+        self._written: Tensor | None = None
+        self._left: Tensor | None = None
+        """What the optimizer last wrote to the shard, and the fingerprint of what replaced that."""
+
+    @property
+    def group(self) -> Any:
+        return self._group
+
+    def make_exact(self) -> None:
+        """On every rank: replace the weights with the masters, in the weights' dtype."""
+        self._pending.wait()
+        if self.trails:
+            self._weights[self._own].copy_(self._exact_shard())
+            Pending(self._copy_shards(self._weights, "read in full"), self._gathered).wait()
+        self.trails, self._written = False, None
 
     def expect_step(self) -> None:
         """When gradients are reduced: keep the shard that the optimizer is about to overwrite."""
         self._before_step.copy_(self._weights[self._own])
-        self._gathers_due = self._gathers_a_step
+        self._gathers_due, self.trails = self._gathers_a_step, not self._exact
 
     def expect_load(self) -> None:
         self._pending.wait()
-        self._gathers_due, self._aligned = 0, False
+        self._gathers_due, self._aligned, self.trails, self._written = 0, False, False, None
 
     def gather(self) -> Pending:
         if self._gathers_due and not self._optimizer_checked:
@@ -92,7 +122,7 @@ class Weights:
         return self._pending
 
     def close(self) -> None:
-        self._pending.wait()
+        self.make_exact()
 
     def _check_optimizer(self) -> None:
         """Once, ask the owners whether the weights are part of the masters. Only they can tell."""
@@ -106,6 +136,7 @@ class Weights:
 
     def _add_differences(self) -> Work | None:
         updated = self._take_update()
+        self.trails = True
         self._weights[self._own].copy_(self._before_step)
         if not self._aligned:
             Pending(self._align(), self._arrived).wait()
@@ -121,7 +152,16 @@ class Weights:
         )
 
     def _take_update(self) -> Tensor:
-        return self._buffer[self._own].clone()
+        updated = self._buffer[self._own].clone()
+        self._written = updated if self._written is None else self._exact_shard()
+        return updated
+
+    def _exact_shard(self) -> Tensor:
+        """A step or an edit may have changed the shard since the last gather. That then counts."""
+        own = self._buffer[self._own]
+        if self._written is None or self._left is None:
+            return own
+        return self._written.where(sharded.fingerprint([own]) == self._left, own)
 
     def _align(self) -> Work | None:
         """Make all ranks' weights the same, which differences would never do.
@@ -137,7 +177,8 @@ class Weights:
             self._before_step.copy_(self._weights[self._own])
 
     def _arrived(self) -> None:
-        pass
+        if not self._exact:
+            self._left = sharded.fingerprint([self._buffer[self._own]])
 
     def _copy_shards(self, flat: Tensor, because: str, shift: int = 0) -> Work | None:
         """Give every rank the exact shard r + `shift` of rank r."""
@@ -191,7 +232,7 @@ class Float32Weights(Weights):
         super().expect_step()
 
     def close(self) -> None:
-        super().close()
+        self._pending.wait()
         if self._weights is not self._buffer:
             self._pass_edits_to_masters()
             Pending(self._copy_shards(self._buffer, "switching off"), self._arrived).wait()
@@ -201,6 +242,10 @@ class Float32Weights(Weights):
         if not self._stepped:
             self._move()
             self._stepped = True
+        return self._buffer[self._own]
+
+    def _exact_shard(self) -> Tensor:
+        self._pass_edits_to_masters()
         return self._buffer[self._own]
 
     def _align(self) -> Work | None:

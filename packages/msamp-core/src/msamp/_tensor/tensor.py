@@ -164,14 +164,14 @@ class ScalingTensor:
 
         E2M1's scales are bfloat16, so there the factor can be off by 0.4%.
         """
-        _check_number("mul_", number)
+        number = _one_number("mul_", number)
         self.meta.scale_inv *= self._for_scales(number)
         self.meta.amax *= _magnitude(number)
         return self
 
     def div_(self, number: Tensor | float) -> "ScalingTensor":
         """Divide by a number. Only the scale changes, as in `mul_`."""
-        _check_number("div_", number)
+        number = _one_number("div_", number)
         self.meta.scale_inv /= self._for_scales(number)
         self.meta.amax /= _magnitude(number)
         return self
@@ -186,10 +186,15 @@ class ScalingTensor:
     def clone(self) -> "ScalingTensor":
         return ScalingTensor(self.value.clone(), self.meta.clone(), shape=self._shape)
 
-    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "ScalingTensor":
-        """Return these values on `device`: this same object if they are there."""
-        if isinstance(device, torch.dtype | QType):
-            raise TypeError(f"to() expects a device, but got {device}: use dequantize() or cast()")
+    def to(self, device: torch.device | str | int | torch.dtype, non_blocking: bool = False) -> Any:
+        """Return these values on `device`: this same object if they are there.
+
+        Given a floating dtype instead, return them as a plain tensor, as `dequantize` does.
+        """
+        if isinstance(device, torch.dtype):
+            return self.dequantize(device)
+        if isinstance(device, QType):
+            raise TypeError(f"to() expects a device or a dtype, but got {device}: use cast()")
         value = self.value.to(device, non_blocking=non_blocking)
         if value is self.value:
             return self
@@ -292,9 +297,12 @@ def _magnitude(number: Tensor | float) -> Tensor | float:
     return number.abs() if isinstance(number, Tensor) else abs(number)
 
 
-def _check_number(name: str, number: object) -> None:
-    if not (isinstance(number, numbers.Real) or (isinstance(number, Tensor) and number.dim() == 0)):
-        raise TypeError(f"{name} expects a number or a 0-dimensional tensor, but got {number!r}")
+def _one_number(name: str, number: Tensor | float) -> Tensor | float:
+    if isinstance(number, Tensor) and number.numel() == 1:
+        return number.reshape(())
+    if not isinstance(number, numbers.Real):
+        raise TypeError(f"{name} expects a number or a tensor of one, but got {number!r}")
+    return number
 
 
 torch.serialization.add_safe_globals([ScalingMeta, ScalingTensor])

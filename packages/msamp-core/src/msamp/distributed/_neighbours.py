@@ -6,6 +6,7 @@ it cannot disturb their order.
 
 import json
 import weakref
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -49,6 +50,7 @@ class Neighbours:
         self._pipelines = {o: self._mailbox.count(f"pipelines {own} {o}") for o in self._unheard}
         self._unlike: dict[int, str] = {}
         self._choices: dict[str, list[bool]] = {}
+        self._told, self._heard = Counter[int](), Counter[int]()
         _unannounced.add(self)
 
     def confirm(self, other: int) -> None:
@@ -94,6 +96,18 @@ class Neighbours:
             late = f"pipeline stage {other} has not sent its first {count} outputs"
             self._choices[key] = json.loads(self._mailbox.take(key, late))
         return self._choices[key]
+
+    def tell_mode(self, other: int, evaluates: bool) -> None:
+        """Leave a note for stage `other`, which has to `hear_mode` as often."""
+        self._told[other] += 1
+        self._mailbox.put(self._key(self._own, other, f"mode {self._told[other]}"), str(evaluates))
+
+    def hear_mode(self, other: int) -> bool:
+        """Return whether stage `other` evaluates, by its next note."""
+        self._heard[other] += 1
+        late = f"pipeline stage {other} has not followed stage {self._own} into its mode"
+        key = self._key(other, self._own, f"mode {self._heard[other]}")
+        return self._mailbox.take(key, late) == str(True)
 
     def close(self) -> None:
         """Withdraw what it has announced to stages that have not answered."""

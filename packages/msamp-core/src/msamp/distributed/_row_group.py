@@ -130,7 +130,7 @@ class RowGroup(FP8Group):
         return self._codec.decoding(work, terms, output)
 
     def _counted_as_exact(self, tensor: Tensor, times: float, opts: Any = None) -> bool:
-        reason = self._codec.why_exact(tensor, rows_vary=True)
+        reason = self._why_exact() or self._codec.why_exact(tensor, rows_vary=True)
         if (name := ops.op_name(op_of(opts))) != "SUM":
             reason = f"op {name}"
         elif not reason and self._widths is not None and tensor.shape[-1] not in self._widths:

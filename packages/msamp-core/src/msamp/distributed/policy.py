@@ -16,9 +16,10 @@ from torch import Tensor, nn
 
 from msamp import _roles
 from msamp._formats import Recipe, check_recipe
+from msamp.distributed._evaluation import EVAL_MODE, Evaluation
 from msamp.distributed._exact import suspended
 
-__all__ = ["Decision", "announce", "decide", "suspended"]
+__all__ = ["EVAL_MODE", "Decision", "Evaluation", "announce", "decide", "suspended"]
 
 Patterns = str | Iterable[str] | None
 Users = Sequence[tuple[nn.Module, str]]

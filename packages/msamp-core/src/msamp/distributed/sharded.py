@@ -25,13 +25,17 @@ from msamp._formats import Recipe
 from msamp.distributed import _lists
 from msamp.distributed._call import make_call
 from msamp.distributed._cuts import Cut, Piece, Shards, Span
+from msamp.distributed._fingerprint import fingerprint
+from msamp.distributed._meeting import Meeting
 
 __all__ = [
+    "Meeting",
     "Piece",
     "Shards",
     "all_gather",
     "all_gather_flat",
     "all_reduce",
+    "fingerprint",
     "reduce_scatter",
     "reduce_scatter_flat",
     "suits_reduce_scatter",
@@ -83,6 +87,16 @@ def reduce_scatter(
     or have another floating dtype.
     """
     call = make_call("sharded.reduce_scatter", group, recipe, async_op, kind, seed)
+    return _reduce_scatter(call, outputs, inputs, op, exact)
+
+
+def _reduce_scatter(
+    call: Call,
+    outputs: Sequence[Tensor],
+    inputs: Sequence[Sequence[Tensor]],
+    op: Any,
+    exact: Sequence[Sequence[str | None]] | None = None,
+) -> Work | None:
     wholes, shards = _flattened(call, inputs, "inputs", outputs, "outputs")
     cuts = _owned(call, inputs, exact)
     return _lists.reduce_scatter(call, shards, wholes, cuts, op, results=list(outputs))
@@ -110,6 +124,16 @@ def all_gather(
             difference from them as FP8, and add it. What one call loses, the next one sends.
     """
     call = make_call("sharded.all_gather", group, recipe, async_op, kind, seed)
+    return _all_gather(call, outputs, inputs, exact, differences)
+
+
+def _all_gather(
+    call: Call,
+    outputs: Sequence[Sequence[Tensor]],
+    inputs: Sequence[Tensor],
+    exact: Sequence[Sequence[str | None]] | None = None,
+    differences: bool = False,
+) -> Work | None:
     wholes, shards = _flattened(call, outputs, "outputs", inputs, "inputs")
     cuts = _owned(call, outputs, exact)
     return _lists.all_gather(call, wholes, shards, cuts, differences=differences)

@@ -1,12 +1,14 @@
 """torch's styles of tensor parallelism, with activations and their gradients rounded on the wire.
 
 Each takes the arguments of torch's, and a `recipe`, whose forward format it uses. Parameters are
-the same DTensors, so checkpoints, `full_tensor()` and the parallel loss stay exact.
+the same DTensors, so checkpoints, `full_tensor()` and the parallel loss stay exact. So does a
+module in eval mode.
 """
 
+import copy
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Placement, parallel
 
 from msamp._formats import Recipe, check_recipe
@@ -21,12 +23,14 @@ class _WithRecipe:
         super().__init__(**options)
         self._recipe = as_text(recipe)
 
-    def _prepared(self, x: Tensor, mesh: Any, layout: Placement, desired: Placement) -> DTensor:
+    def _prepared(
+        self, x: Tensor, mesh: Any, layout: Placement, desired: Placement, trains: bool
+    ) -> DTensor:
         if not isinstance(x, DTensor):
             x = DTensor.from_local(x, mesh, (layout,), run_check=False)
         elif layout == desired:
             return x  # Its gradient is summed with those of its other uses, and reduced once.
-        return redistribute(x, desired, self._recipe)
+        return redistribute(x, desired, self._recipe, trains)
 
 
 class ColwiseParallel(_WithRecipe, parallel.ColwiseParallel):
@@ -38,7 +42,9 @@ class ColwiseParallel(_WithRecipe, parallel.ColwiseParallel):
     def _prepare_input_fn(  # type: ignore[override]
         self, input_layouts: Any, desired_input_layouts: Any, mod: Any, inputs: Any, mesh: Any
     ) -> DTensor:
-        return self._prepared(inputs[0], mesh, input_layouts[0], desired_input_layouts[0])
+        return self._prepared(
+            inputs[0], mesh, input_layouts[0], desired_input_layouts[0], mod.training
+        )
 
 
 class RowwiseParallel(_WithRecipe, parallel.RowwiseParallel):
@@ -48,13 +54,21 @@ class RowwiseParallel(_WithRecipe, parallel.RowwiseParallel):
         self, output_layouts: Any, use_local_output: bool, mod: Any, outputs: Any, mesh: Any
     ) -> Tensor:
         if outputs.placements != output_layouts:
-            outputs = redistribute(outputs, output_layouts[0], self._recipe)
+            outputs = redistribute(outputs, output_layouts[0], self._recipe, mod.training)
         result: Tensor = outputs.to_local() if use_local_output else outputs
         return result
 
 
 class PrepareModuleInput(_WithRecipe, parallel.PrepareModuleInput):
     """Rounds the gathers of floating inputs, and the sums of their gradients."""
+
+    _module: nn.Module
+
+    def _apply(self, module: nn.Module, device_mesh: Any) -> nn.Module:
+        """One style may serve many modules, and its hooks are not told which."""
+        own = copy.copy(self)
+        own._module = module
+        return parallel.PrepareModuleInput._apply(own, module, device_mesh)
 
     def _prepare_input_arg(
         self,
@@ -65,5 +79,5 @@ class PrepareModuleInput(_WithRecipe, parallel.PrepareModuleInput):
     ) -> Any:
         if input_layout is None or desired_layout is None or not isinstance(input, Tensor):
             return super()._prepare_input_arg(input, mesh, input_layout, desired_layout)
-        prepared = self._prepared(input, mesh, input_layout, desired_layout)
+        prepared = self._prepared(input, mesh, input_layout, desired_layout, self._module.training)
         return prepared.to_local() if self.use_local_output else prepared

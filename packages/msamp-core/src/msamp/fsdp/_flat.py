@@ -13,6 +13,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from msamp._engine.guards import collective
 from msamp._engine.settings import forced_compression
 from msamp._formats import (
+    FORMATS,
     Codec,
     Recipe,
     block_count,
@@ -23,7 +24,8 @@ from msamp._kernels import codec
 from msamp._kernels.blocks import power_of_two_above
 from msamp.distributed import _lists, policy
 from msamp.distributed._cuts import Cut, Span
-from msamp.distributed._running_sum import RunningSum
+from msamp.distributed._evaluation import Evaluation, Part
+from msamp.distributed._running_sum import RunningSums
 from msamp.distributed._switch import Decide, Switch
 from msamp.distributed.policy import Decision, Patterns, announce_for
 from msamp.fsdp import _fsdp1_internals as _internals
@@ -65,6 +67,7 @@ class FP8FlatParamHandle(_internals.FlatHandle):
     recipe = Recipe()
     _switch: Switch
     _decisions: dict[str, Decision]
+    _evaluation: Part
 
     @functools.cached_property
     def members(self) -> dict[str, Member]:
@@ -74,7 +77,7 @@ class FP8FlatParamHandle(_internals.FlatHandle):
         starts = range(0, length * self._shards, length)
         ends = [entry.offset for entry in entries[1:]] + [length * self._shards]
         members = {}
-        for (name, shape, offset, _), end in zip(entries, ends, strict=True):
+        for (name, shape, offset, *_), end in zip(entries, ends, strict=True):
             stop = offset + shape.numel()
             reason = self._decisions[name].weight
             members[name] = Member(
@@ -104,10 +107,12 @@ class FP8FlatParamHandle(_internals.FlatHandle):
         spans, block_size = self.members[name].sharded, sent.block_size
         counts = [block_count(s.stop - s.start, block_size) * (s.stop > s.start) for s in spans]
         values = self._master_shard()[spans[self.rank]].to(self._sent_dtype())
-        coded = codec.empty(len(values), sent.format, block_size, values.device)
+        for_matmuls = self._coded_spans[list(self.members).index(name)].power_of_two
+        format = FORMATS[sent.format.name] if for_matmuls else sent.format
+        coded = codec.empty(len(values), format, block_size, values.device)
         codec.encode(values, coded)
         own = coded.scales[: counts[self.rank]]
-        if self._coded_spans[list(self.members).index(name)].power_of_two:
+        if for_matmuls:
             own = power_of_two_above(own)
         if not unsharded:
             return own
@@ -117,15 +122,20 @@ class FP8FlatParamHandle(_internals.FlatHandle):
         _lists.all_gather(call, scales.split(counts), shards, cuts)
         return scales
 
-    def _follow(self, decide: Decide, hooked_by_user: bool = False) -> None:
+    def _follow(self, decide: Decide, evaluation: Evaluation, hooked_by_user: bool = False) -> None:
         """An outer unit sees more of the model, so its rule can make more parameters exact."""
         earlier, self._decisions = self._decisions, {}
-        for name, shape, _, users in self._entries():
+        trained: dict[nn.Module, Callable[[], bool]] = {}
+        for name, shape, _, users, parameter in self._entries():
             new, old = decide(users, shape), earlier.get(name, Decision(None, None))
             weight = self._why_all_exact() or new.weight or old.weight
             gradient = "has its own hook" if hooked_by_user else new.gradient or old.gradient
             self._decisions[name] = Decision(weight, gradient)
             announce_for(users, self._decisions[name])
+            if not weight:
+                is_trained = functools.partial(getattr, parameter, "requires_grad")
+                trained |= {module: is_trained for module, _ in users}
+        self._evaluation = evaluation.part(self.process_group, trained)
         for name, value in vars(FP8FlatParamHandle).items():
             if isinstance(value, functools.cached_property) and name != "_running_sum":
                 vars(self).pop(name, None)
@@ -137,7 +147,10 @@ class FP8FlatParamHandle(_internals.FlatHandle):
     def _why_exact(self) -> str | None:
         if not self._switch.weights:
             return "weights=False"
-        return super()._why_exact() or policy.suspended(self._modules)
+        return super()._why_exact() or policy.suspended(self._modules) or self._evaluation.reason
+
+    def _before_computing(self) -> None:
+        self._evaluation.follow()
 
     @property
     def _shards(self) -> int:
@@ -179,6 +192,7 @@ class FP8FlatParamHandle(_internals.FlatHandle):
 
     @collective
     def _gather_coded(self, coded: CodedFlat, shard: Tensor, exact_because: str | None) -> None:
+        self._evaluation.count()
         coded.gather(self._calls.weights(self.process_group), shard, exact_because)
 
     @functools.cached_property
@@ -198,6 +212,7 @@ class FP8FlatParamHandle(_internals.FlatHandle):
 
     @collective
     def _gather(self, full: Tensor, shard: Tensor, exact_because: str | None) -> None:
+        self._evaluation.count()
         cut = self._weights
         if exact_because:  # It may be written back to the shard, so it takes the padding along.
             cut = Cut((Span(exact_because=exact_because),), shard.numel())
@@ -216,7 +231,8 @@ class FP8FlatParamHandle(_internals.FlatHandle):
             if replicas is not None:
                 self._average_replicas(shard, replicas)
             return
-        if (earlier := self._running_sum.take()) is not None:
+        self._running_sum.agree(self.process_group, full.device)()
+        if (earlier := self._running_sum.take(self.flat_param)) is not None:
             full.sub_(earlier)
         self._average_replicas(full, self.process_group)
         if earlier is not None:
@@ -230,12 +246,14 @@ class FP8FlatParamHandle(_internals.FlatHandle):
         _lists.all_reduce(call, [gradient], ReduceOp.AVG, [self._own_gradients])
 
     @functools.cached_property
-    def _running_sum(self) -> RunningSum:
+    def _running_sum(self) -> RunningSums:
         """A unit that is not sharded accumulates in the gradient that it reduces."""
-        return RunningSum(self.flat_param)
+        sums = RunningSums()
+        sums.watch(self.flat_param)
+        return sums
 
     def _before_backward(self) -> None:
-        self._running_sum.save()
+        self._running_sum.before_accumulating()
 
 
 def _span(where: slice, exact_because: str | None) -> Span:
@@ -269,11 +287,11 @@ class FP8FullyShardedDataParallel(FullyShardedDataParallel):
             )
         switch = Switch(recipe, excluded=policy.matching(module, exclude_traffic))
         super().__init__(module, *args, **kwargs)
-        decide = switch.rule(module)
+        decide, evaluation = switch.rule(module), _evaluation(module, _internals.flat_units(self))
         for unit in _internals.flat_units(self):
             if (earlier := _switch_of(unit)) is None or earlier.yields:
                 _convert(unit, switch)
-            unit.handle._follow(decide)
+            unit.handle._follow(decide, evaluation)
 
     @property
     def fp8_handles(self) -> list[FP8FlatParamHandle]:
@@ -298,10 +316,10 @@ def switch_on(root: nn.Module, model: nn.Module, switch: Switch) -> bool:
     """Apply `switch` to the units of `model` that are in `root`. Return whether it has any."""
     units = _units(root, model)
     if new := [unit for unit in units if switch.replaces(_switch_of(unit))]:
-        decide = switch.rule(model)
+        decide, evaluation = switch.rule(model), _evaluation(model, units)
         for unit in new:
             _convert(unit, switch)
-            unit.handle._follow(decide, unit.is_hooked_by_user)
+            unit.handle._follow(decide, evaluation, unit.is_hooked_by_user)
         switch.check(model, (each for unit in units for each in unit.handle._decisions.values()))
     return bool(units)
 
@@ -317,6 +335,10 @@ def _units(root: nn.Module, model: nn.Module) -> list[_internals.FlatUnit]:
     units = _internals.flat_units(root)
     inside = set(model.modules()) if units else set()
     return [unit for unit in units if not inside.isdisjoint(unit.modules)]
+
+
+def _evaluation(model: nn.Module, units: list[_internals.FlatUnit]) -> Evaluation:
+    return Evaluation(model, (module for unit in units for module in unit.modules))
 
 
 def _switch_of(unit: _internals.FlatUnit) -> Switch | None:

@@ -30,6 +30,8 @@ class FlatEntry(NamedTuple):
     shape: torch.Size
     offset: int
     users: Users
+    parameter: Tensor
+    """The original one, if FSDP keeps those, and otherwise the flat parameter."""
 
 
 class FlatHandle(FlatParamHandle):
@@ -50,6 +52,9 @@ class FlatHandle(FlatParamHandle):
     def _gather(self, full: Tensor, shard: Tensor, exact_because: str | None) -> None:
         raise NotImplementedError
 
+    def _before_computing(self) -> None:
+        raise NotImplementedError
+
     def _before_backward(self) -> None:
         raise NotImplementedError
 
@@ -59,6 +64,8 @@ class FlatHandle(FlatParamHandle):
 
     def unshard(self) -> None:
         computes = self._training_state in _COMPUTING and not self._force_full_precision
+        if computes:
+            self._before_computing()
         coded = self._coded if computes else None
         if self._uses_codes and coded is None:
             self._free_codes()
@@ -151,18 +158,19 @@ class FlatHandle(FlatParamHandle):
 
     def _entries(self) -> Iterator[FlatEntry]:
         flat = self.flat_param
-        parameters = zip(flat._fqns, flat._shapes, flat._param_infos, strict=True)
+        originals = flat._params or [flat] * len(flat._fqns)
+        parameters = zip(flat._fqns, flat._shapes, flat._param_infos, originals, strict=True)
         offset = 0
         for numel, is_padding in zip(flat._numels_with_padding, flat._is_padding_mask, strict=True):
             if not is_padding:
-                name, shape, info = next(parameters)
+                name, shape, info, original = next(parameters)
                 users = [(info.module, info.param_name)]
                 users += [
                     (tie.module, tie.param_name)
                     for tie in flat._shared_param_infos
                     if (tie.prim_module, tie.prim_param_name) == users[0]
                 ]
-                yield FlatEntry(name, shape, offset, users)
+                yield FlatEntry(name, shape, offset, users, original)
             offset += numel
 
 
@@ -182,8 +190,9 @@ class FlatUnit:
         )
         require(
             self.handle.flat_param,
-            "_fqns _shapes _param_infos _shared_param_infos _numels_with_padding _is_padding_mask "
-            "_sharded_size _unpadded_unsharded_size _contiguities _param_extensions",
+            "_params _fqns _shapes _param_infos _shared_param_infos _numels_with_padding "
+            "_is_padding_mask _sharded_size _unpadded_unsharded_size _contiguities "
+            "_param_extensions",
         )
         hook = wrapper._comm_hook
         self.is_hooked_by_user = (

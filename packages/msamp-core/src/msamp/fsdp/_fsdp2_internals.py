@@ -10,6 +10,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed.fsdp import FSDPModule
 
 from msamp._engine.guards import is_in_backward
+from msamp.distributed._evaluation import Part
 from msamp.distributed._switch import Switch
 from msamp.distributed.policy import Decision, Users, suspended
 from msamp.fsdp._internals import TESTED, require
@@ -109,6 +110,9 @@ class ShardedParameter:
         sent: list[tuple[int, torch.dtype]] = self._param.sent
         return sent
 
+    def is_trained(self) -> bool:
+        return bool(self._param.sharded_param.requires_grad)
+
     def follow_own_gather(self) -> None:
         self._param.__class__ = _SelfGatheringParam
 
@@ -146,9 +150,12 @@ class _Group(FSDPParamGroup):
     was_suspended = False
 
     def unshard(self, async_op: bool = False) -> None:
-        # The root stays gathered after a forward, which may have been across `msamp.exact`'s edge.
-        is_suspended = self.unit.why_suspended() is not None
-        if is_suspended != self.was_suspended:
+        # The root stays gathered after a forward, which may have been exact where this is not.
+        if self._training_state != TrainingState.IDLE or async_op:
+            self.unit.evaluation.follow()
+        is_suspended = (self.unit.why_suspended() or self.unit.evaluation.reason) is not None
+        is_read = self.unit.is_idle and not async_op and self.unit.holds_rounded
+        if is_read or is_suspended != self.was_suspended:
             self.wait_for_unshard()
             self._to_sharded()
         self.was_suspended = is_suspended
@@ -186,6 +193,10 @@ class ShardedUnit:
         earlier = group.unit if isinstance(group, _Group) else None
         self.switch: Switch | None = earlier.switch if earlier else None
         self.decisions: dict[ShardedParameter, Decision] = earlier.decisions if earlier else {}
+        self.evaluation: Part
+        self.holds_rounded = False
+        """Whether the last gather was for computing, and not exact."""
+        self.shard_group: Any = getattr(group.mesh_info, "shard_process_group", None)
         self.has_custom_collectives = earlier is None and not (
             type(group._all_gather_comm) is DefaultAllGather
             and type(group._reduce_scatter_comm) is DefaultReduceScatter

@@ -24,6 +24,7 @@ from msamp.fsdp._kept import KeptWeight, has_power_of_two_scales
 from msamp.nn._linear import FP8Linear
 
 _Model = TypeVar("_Model", bound=nn.Module)
+_ROUNDED_BEFORE = "rounded in forward"
 
 
 def enable_fp8(
@@ -58,10 +59,10 @@ def switch_on(root: nn.Module, model: nn.Module, switch: Switch) -> bool:
     if units and not ours:
         switch.warn("FSDP has been given a custom all-gather or reduce-scatter")
     if new := [unit for unit in ours if switch.replaces(unit.switch)]:
-        decide = switch.rule(model)
+        decide, evaluation = switch.rule(model), policy.Evaluation(model)
         for unit in new:
             with unit.restored():
-                _convert(unit, switch, decide)
+                _convert(unit, switch, decide, evaluation)
         switch.check(model, (each for unit in ours for each in unit.decisions.values()))
     return bool(units)
 
@@ -80,8 +81,13 @@ def _units(root: nn.Module, model: nn.Module) -> list[ShardedUnit]:
     return [unit for unit in units if not inside.isdisjoint(unit.modules)]
 
 
-def _convert(unit: ShardedUnit, switch: Switch, decide: Decide) -> None:
+def _convert(
+    unit: ShardedUnit, switch: Switch, decide: Decide, evaluation: policy.Evaluation
+) -> None:
     unit.switch, unit.decisions = switch, {p: _decide(decide, p) for p in unit.parameters}
+    rounded = (p for p in unit.parameters if unit.shards > 1 and not unit.decisions[p].weight)
+    trained = {module: p.is_trained for p in rounded for module, _ in p.users}
+    unit.evaluation = evaluation.part(unit.shard_group, trained)
     gather = _AllGather(unit, switch) if switch.weights else None
     if switch.gradients:
         reduction = _ReduceScatter(unit, switch)
@@ -133,6 +139,7 @@ class _AllGather(_Collective):
         async_op: bool = False,
     ) -> Work | None:
         ranks, all_exact = group.size(), self._why_all_exact(async_op)
+        self._unit.holds_rounded = all_exact in (None, _ROUNDED_BEFORE)
         width, itemsize = output_tensor.numel() // ranks, output_tensor.element_size()
         spans, kept, start = [], [], 0
         apart: list[tuple[Tensor, Tensor | None, Cut]] = []
@@ -181,13 +188,14 @@ class _AllGather(_Collective):
         )
 
     def _why_all_exact(self, async_op: bool) -> str | None:
+        evaluates = self._unit.evaluation.count()
         if self._unit.is_idle and not async_op:  # With async_op, unshard() is a prefetch.
             return FULL_PARAMETERS
         if self._unit.is_on_fewer_ranks:
             # Rounding them again would give backward other weights than forward had.
-            return "rounded in forward"
+            return _ROUNDED_BEFORE
         switched_off = self._kept and forced_compression() is False
-        return SWITCHED_OFF if switched_off else self._unit.why_suspended()
+        return SWITCHED_OFF if switched_off else self._unit.why_suspended() or evaluates
 
 
 class _ReduceScatter(_Collective):

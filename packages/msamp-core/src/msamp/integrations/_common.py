@@ -24,7 +24,7 @@ class Switching:
         exclude: Patterns = None,
     ) -> None:
         patterns = checked_options(recipe, gradients, weights, exclude)
-        self._options: dict[str, Any] = {
+        self._chosen: dict[str, Any] = {
             "recipe": dataclasses.asdict(recipe),
             "gradients": gradients,
             "weights": weights,
@@ -36,8 +36,15 @@ class Switching:
         self, model: nn.Module, saved: Mapping[str, Any] | None, **changed: bool
     ) -> None:
         if hasattr(type(model), "zero_optimization_stage") and decisions(model):
-            return  # It is a DeepSpeed engine, whose config has switched compression on.
-        options: dict[str, Any] = {**self._options, **changed}
+            # It is a DeepSpeed engine, whose config has switched compression on.
+            defaults = Switching()._chosen
+            if given := [name for name, value in self._chosen.items() if value != defaults[name]]:
+                raise ValueError(
+                    f"under DeepSpeed, FP8Callback cannot apply its {' and '.join(given)}: set "
+                    'them in the "msamp" section of the config, and give the callback no arguments'
+                )
+            return
+        options: dict[str, Any] = {**self._chosen, **changed}
         self._handle = enable(model, Recipe(**options.pop("recipe")), **options)
         if saved:
             self._handle.load_state_dict(saved)

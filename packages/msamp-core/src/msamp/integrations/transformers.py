@@ -12,7 +12,6 @@ from transformers.trainer_callback import ExportableState, TrainerCallback
 from msamp._decisions import decisions
 from msamp._enable import Handle
 from msamp._stats import stats
-from msamp.distributed import _exact
 from msamp.distributed._switch import switches_in
 from msamp.distributed.policy import REPLICATED
 from msamp.integrations._common import Switching
@@ -43,7 +42,6 @@ class FP8Callback(Switching, TrainerCallback, ExportableState):
             self._say_that_weights_stay_exact(model)
         else:
             self._switch_on(model, saved)
-            _exact.exact_in_evaluation(kwargs["model"])
         if trainer is not None:  # Loggers come first by default, and would miss the figures.
             handler = trainer.callback_handler
             handler.callbacks = sorted(handler.callbacks, key=lambda each: each is not self)
@@ -55,11 +53,19 @@ class FP8Callback(Switching, TrainerCallback, ExportableState):
 
     def state(self) -> dict[str, Any]:
         """With `restore_callback_states_from_checkpoint`, the Trainer makes a callback of this."""
-        return {"args": {}, "attributes": {"_options": self._options, "saved": self._saved()}}
+        return {"args": {}, "attributes": {"_options": self._chosen, "saved": self._saved()}}
+
+    def _restore(self, saved: dict[str, Any]) -> None:
+        """The script's own callback is about to be replaced by this one. Its options still hold."""
+        trainer = _calling_trainer()
+        others = [] if trainer is None else trainer.callback_handler.callbacks
+        self._chosen = next((each._chosen for each in others if type(each) is type(self)), saved)
+
+    _options = property(fset=_restore)
 
     def _say_that_weights_stay_exact(self, model: Any) -> None:
         gathers = any(each.weight != REPLICATED for each in decisions(model).values())
-        if self._handle is not None and self._options["weights"] and gathers:
+        if self._handle is not None and self._chosen["weights"] and gathers:
             warnings.warn(
                 "msamp: FP8Callback leaves the gathered weights exact, since this trainer compares "
                 "the model with a reference, which would have to be rounded alike. Pass "
