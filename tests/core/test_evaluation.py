@@ -14,7 +14,7 @@ from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.distributed.tensor import Replicate, Shard, parallel
 
 import msamp
-from msamp.distributed import _meeting, sharded, tensor_parallel
+from msamp.distributed import _meeting, tensor_parallel
 
 X = normal(8, 8, 128)
 
@@ -132,6 +132,42 @@ def test_the_parallel_styles_follow_the_mode(ranks, compiled):
     ranks(2).run(_styles, compiled)
 
 
+def _frozen_style():
+    model = _styled(tensor_parallel)
+    parallel.parallelize_module(
+        model,
+        model[0][0].weight.device_mesh,
+        {"2": tensor_parallel.ColwiseParallel(output_layouts=Replicate())},
+    )
+    model[0].requires_grad_(False).eval()
+    model(X).sum().backward()
+    assert "eval mode" not in msamp.stats()["tensor_parallel"]["exact"]
+    assert error(model.eval()(X), _styled(parallel)(X)) < 1e-6
+
+
+def test_a_frozen_part_keeps_its_compression_under_the_styles(ranks):
+    ranks(2, fresh=True).run(_frozen_style)
+
+
+def _between(wrapper):
+    found = []
+    for evaluates in (False, True):
+        model = enabled(wrapper)
+        loss = model(X).square().sum()
+        if evaluates:
+            with torch.no_grad():
+                model.eval()(X), model.train()
+        loss.backward()
+        gradients = (getattr(p.grad, "_local_tensor", p.grad) for p in model.parameters())
+        found.append(torch.cat([each.flatten() for each in gradients if each is not None]))
+    assert_same_bits(*found)
+
+
+@pytest.mark.parametrize("wrapper", ["fsdp1", "fsdp2", "fsdp2, kept", "fsdp2, FP8Linear"])
+def test_backward_has_its_forwards_weights_after_an_evaluation_in_between(ranks, wrapper):
+    ranks(2).run(_between, wrapper)
+
+
 def _one_rank_evaluates(wrapper):
     model = enabled(wrapper) if wrapper else _styled(tensor_parallel)
     with torch.no_grad(), mock.patch.object(_meeting, "PATIENCE", 0.2):
@@ -151,7 +187,7 @@ def test_ranks_that_differ_in_mode_go_on_alike_and_say_so(ranks, wrapper):
 
 
 def _meetings():
-    meeting, rank = sharded.Meeting(None, "test"), dist.get_rank()
+    meeting, rank = _meeting.Meeting(None, "test"), dist.get_rank()
     with mock.patch.object(_meeting, "PATIENCE", 0.1):
         found = [rank != 2 and meeting.all_come(), dist.barrier() or meeting.all_come(str(rank))]
     dist.barrier()

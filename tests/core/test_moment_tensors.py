@@ -100,6 +100,7 @@ def test_reading_gives_values_and_the_size_is_that_of_the_storage():
     [
         lambda state: state["exp_avg"].resize_(700),
         lambda state: state["exp_avg"].t_(),
+        lambda state: torch.from_dlpack(state["exp_avg"]),
         lambda state: state["exp_avg"].view(torch.int32),
         lambda state: state.pop("exp_avg"),
         lambda state: state.update(exp_avg=None),
@@ -109,6 +110,18 @@ def test_what_cannot_work_names_the_remedy(edit):
     ours, _ = _pair()
     with pytest.raises((RuntimeError, ValueError), match="set_moment"):
         edit(_state(ours)), _step(ours, 9)
+
+
+def test_a_moment_that_is_held_stays_live_when_the_other_is_replaced():
+    ours, _ = _pair()
+    held, _state(ours)["exp_avg_sq"] = _state(ours)["exp_avg"], torch.ones(20, 30)
+    with torch.inference_mode():
+        ours.state_dict()
+    _step(ours, 9)
+    assert copy.deepcopy(_state(ours))["exp_avg"].zero_().shape == held.shape
+    assert _state(ours)["exp_avg"].any()
+    held.zero_()
+    assert not _state(ours)["exp_avg"].any()
 
 
 def test_a_dtype_that_is_changed_in_a_group_takes_effect():

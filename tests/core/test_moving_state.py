@@ -1,5 +1,6 @@
 """Optimizer state goes where the model goes: between wrappers, formats and devices."""
 
+import functools
 import itertools
 import pickle
 from pathlib import Path
@@ -138,6 +139,23 @@ def _from_codes(wrapper, folder):
 def test_a_distributed_checkpoint_of_codes_loads_as_any_other(ranks, tmp_path, wrapper):
     """Release 0.1.1 wrote those for an unsharded model."""
     assert largest(ranks(2).run(_from_codes, wrapper, tmp_path)) < 1e-3
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("source", ["stock", "float16", "format 1"])
+def test_a_distributed_checkpoint_of_a_plain_state_dict_loads_whatever_it_holds(tmp_path, source):
+    kinds = {"stock": torch.optim.AdamW, "float16": functools.partial(LBAdamW, betas=(0.99, 0.999))}
+    saver = train(*made(kind=kinds.get(source, LBAdamW)), range(5))
+    saved = saver[1].state_dict()
+    if source == "format 1":  # It is of the same run.
+        old = torch.load(Path(__file__).parents[1] / "fixtures/checkpoint_0.1.1.pt")["checkpoint"]
+        saved["state"] = dict(enumerate(old["optim_state_dict"]["state"].values()))
+    dcp.save(saved, checkpoint_id=tmp_path)
+    model, optimizer = train(*made(), [0])
+    model.load_state_dict(saver[0].state_dict())
+    dcp.load(state := optimizer.state_dict(), checkpoint_id=tmp_path)
+    optimizer.load_state_dict(state)
+    assert error(next_update(model, optimizer), next_update(*saver)) < 0.03
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")

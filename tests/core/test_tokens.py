@@ -71,6 +71,25 @@ def test_later_tokens_change_no_earlier_one(ranks, through, recipe, width, nodes
     ranks(nodes=nodes).run(_causal, through, recipe, width, name)
 
 
+def _unlike_lists():
+    rank, size = dist.get_rank(), dist.get_world_size()
+
+    def block(sender, receiver):
+        shape = {(0, 1): (0,), (1, 2): (9, 300), (2, 1): (900, 3)}.get((sender, receiver))
+        return normal(*shape or (5, 2880), seed=sender * size + receiver)
+
+    expected = [block(sender, rank) for sender in range(size)]
+    got = [torch.empty_like(each) for each in expected]
+    dist.all_to_all(got, [block(rank, each) for each in range(size)], group=FP8Group(None))
+    for result, sent in zip(got, expected, strict=True):
+        is_exact = sent.shape[-1] <= 3
+        assert_same_bits(result, sent if is_exact else torch.stack([*map(on_the_wire, sent)]))
+
+
+def test_each_pair_of_an_all_to_all_of_lists_has_rows_of_its_own(ranks):
+    ranks(3).run(_unlike_lists)
+
+
 def _as_if_alone():
     x, group = normal(8, 2880), FP8Group(None)
     got = mappings.gather_from_sequence_parallel_region(x, group)

@@ -48,14 +48,14 @@ def _exact_copy(engine):
 def _evaluation(stage, options):
     engine, unbroken = (build(config(stage, "O3", **options)) for _ in range(2))
     train(unbroken, 4)
-    for _ in range(2):
+    for call in (engine, engine.module.forward):
         train(engine, 2)
         with torch.no_grad():
             rounded, exact = engine(batch(9)), _exact_copy(engine)(batch(9))
             assert rounded != exact
             for trains, expected in ((False, exact), (True, rounded)):
                 engine.train(trains)
-                assert_same_bits(engine(batch(9)), expected)
+                assert_same_bits((engine if stage == 3 else call)(batch(9)), expected)
     assert_same_bits(flat(runs.masters(engine)), flat(runs.masters(unbroken)))
 
 
@@ -96,8 +96,14 @@ def _saved(folder, stage, options):
         engine.save_checkpoint(folder)
         train(engine, 2)
         assert_same_bits(flat(runs.masters(engine)), flat(runs.masters(unbroken)))
+        before = engine.module.up.weight.detach().clone()
         engine.module.up.weight.data.fill_(0.5)  # As when an average is swapped in.
         assert (engine.module.state_dict()["up.weight"] == 0.5).all()
+        engine.module.up.weight.data.copy_(before)
+        exact = _exact_copy(engine)
+        for part in ("up", "down"):
+            saved, expected = (m.get_submodule(part).state_dict() for m in (engine.module, exact))
+            assert_same_bits(flat(saved), flat(expected))
 
 
 @pytest.mark.parametrize("case", FLAT, ids=str)

@@ -7,7 +7,7 @@ import magnitudes
 import pytest
 import torch
 import torch.distributed as dist
-from checks import assert_same_bits, normal
+from checks import assert_same_bits, error, normal
 from megatron_runs import (
     OVERLAPPED,
     SHARDED,
@@ -85,6 +85,18 @@ def _activations(sizes, settings):
 )
 def test_activations_are_exact_in_eval_mode_alone(ranks, sizes, settings):
     ranks(2).run(_activations, sizes, settings)
+
+
+def _frozen_stage():
+    with layout(pp=2):
+        stock, ours = gpt(), gpt()
+        msamp_megatron.enable_fp8(ours, data_parallel=False, pipeline_parallel=True)
+        expected, got = (_losses(model.train(dist.get_rank() == 1)) for model in (stock, ours))
+        assert got is None or 0 < error(got, expected) < 0.01
+
+
+def test_one_stage_may_be_in_eval_mode_alone(ranks):
+    ranks(2).run(_frozen_stage)
 
 
 def _exact_weights(dtype, ddp, experts, how):

@@ -5,15 +5,14 @@ dict or a forward in eval mode replaces them with the masters, if all ranks come
 then gets its own weights back, so that saving and evaluating do not change a run.
 """
 
-import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from msamp.distributed import sharded
-from msamp_deepspeed import _internals
+from msamp.distributed.policy import OnDemand
+from msamp_deepspeed import _internals, _layout
 
 KIND = "deepspeed_masters"
 
@@ -23,46 +22,23 @@ def show_on_demand(engine: Any) -> None:
     _internals.wrap(engine.optimizer, "step", weights.step)
     _internals.wrap(engine, "save_checkpoint", weights.save_checkpoint)
     _internals.wrap(engine, "load_checkpoint", weights.load_checkpoint)
-    hooks = [
-        engine.module.register_state_dict_pre_hook(_Hook(weights.before_saving)),
-        engine.module.register_forward_pre_hook(_Hook(weights.before_forward), prepend=True),
-    ]
 
     def destroy(stock: Callable[[], None]) -> None:
         stock()
-        for hook in hooks:
-            hook.remove()
+        weights.demand.close()
 
     _internals.wrap(engine, "destroy", destroy)
-
-
-class _Hook:
-    def __init__(self, call: Callable[[nn.Module], None]) -> None:
-        self._call = call
-
-    def __call__(self, module: nn.Module, *arguments: Any) -> None:
-        self._call(module)
-
-    def __reduce__(self) -> Any:
-        return functools.partial, (_nothing,)  # A copy of the model belongs to no engine.
-
-
-def _nothing(*arguments: Any) -> None:
-    pass
 
 
 class _Weights:
     def __init__(self, engine: Any) -> None:
         self._optimizer = engine.optimizer
         groups = [group.process_group for group in self._groups]
-        everyone = max(groups, key=lambda group: group.size())  # Experts have smaller ones.
-        self._to_save = sharded.Meeting(everyone, "deepspeed saves")
-        self._to_evaluate = sharded.Meeting(everyone, "deepspeed evaluates")
-        self._left: Tensor | None = None
-        """While the weights trail: the fingerprint that this rank's shards were left with."""
-        self._trained: tuple[list[Tensor], Tensor, Tensor] | None = None
-        """While they are exact: the trailing ones on the host, `_left`, and their fingerprint."""
-        self._evaluates_alone = False
+        self.demand = OnDemand(engine.module, groups, self._flat, self._make_exact, self._give_back)
+        self._left: list[Tensor] = []
+        """This rank's shards as the last step left them."""
+        self._trained: list[Tensor] = []
+        """While the weights are exact: the trailing ones, on the host."""
 
     @property
     def _groups(self) -> list[_internals.FlatGroup]:
@@ -77,65 +53,38 @@ class _Weights:
     def save_checkpoint(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """It has the exact masters, and resuming needs the weights that trail them."""
         self._give_back()
-        left, self._left = self._left, None
-        try:
+        with self.demand.paused():
             return stock(*args, **kwargs)
-        finally:
-            self._left = left
 
     def load_checkpoint(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._give_back()
-        self._left = None
-        result = stock(*args, **kwargs)
+        result = self.save_checkpoint(stock, *args, **kwargs)
         self._note_trailing()
         return result
 
-    def before_saving(self, module: nn.Module) -> None:
-        self._make_exact(self._to_save, "takes a state dict")
-
-    def before_forward(self, module: nn.Module) -> None:
-        if any(each.training for each in module.modules() if each._parameters):
-            self._give_back()
-        elif not self._evaluates_alone:
-            self._evaluates_alone = not self._make_exact(self._to_evaluate, "evaluates")
+    def _flat(self) -> list[Tensor]:
+        return [group.weights.data for group in self._groups]
 
     def _note_trailing(self) -> None:
-        self._left = sharded.fingerprint(map(_own_shard, self._groups))
-        self._evaluates_alone = False
+        self._left.clear()
+        self._left += [_own_shard(group).clone() for group in self._groups]
+        self.demand.note_trailing()
 
-    def _make_exact(self, meeting: sharded.Meeting, purpose: str) -> bool:
-        if self._left is None:
-            return True
-        if not meeting.all_come():
-            warnings.warn(
-                f"msamp: this rank {purpose} alone, so its weights trail the masters by the "
-                "rounding of the last update. For exact ones, do that on every rank",
-                stacklevel=1,
-            )
-            return False
-        groups = self._groups
-        trained = [group.weights.detach().to("cpu", copy=True) for group in groups]
-        # Weights that were swapped in or loaded since the step are meant to differ.
-        is_edited = bool(self._left != sharded.fingerprint(map(_own_shard, groups)))
-        for group in groups:
-            if not is_edited:
-                _own_shard(group).copy_(group.master.detach())
-            flat = group.weights.data
-            length = len(flat) // group.process_group.size()
-            shards = sharded.Shards(length, [slice(0, len(flat))], ["read in full"])
-            sharded.all_gather_flat([flat], None, [shards], group.process_group, kind=KIND)
-        self._trained = trained, self._left, sharded.fingerprint(group.weights for group in groups)
-        self._left = None
-        return True
+    def _make_exact(self) -> None:
+        self._trained = [flat.to("cpu", copy=True) for flat in self._flat()]
+        for group, flat, left in zip(self._groups, self._flat(), self._left, strict=True):
+            ranks, own = group.process_group, _own_shard(group)
+            for piece in _layout.of_group(group).pieces():
+                # A weight that was edited or swapped in since the step is meant to differ.
+                if piece.owner == ranks.rank() and own[piece.in_shard].equal(left[piece.in_shard]):
+                    own[piece.in_shard] = group.master.detach()[piece.in_shard]
+            shards = sharded.Shards(len(own), [slice(0, len(flat))], ["read in full"])
+            sharded.all_gather_flat([flat], None, [shards], ranks, kind=KIND)
 
     def _give_back(self) -> None:
-        if self._trained is None:
-            return
-        (trained, left, exact), self._trained, groups = self._trained, None, self._groups
-        if exact == sharded.fingerprint(group.weights for group in groups):
-            for group, weights in zip(groups, trained, strict=True):
-                group.weights.data.copy_(weights)
-            self._left = left
+        trained, self._trained = self._trained, []
+        if trained and self.demand.is_exact():
+            for flat, weights in zip(self._flat(), trained, strict=True):
+                flat.copy_(weights)
 
 
 def _own_shard(group: _internals.FlatGroup) -> Tensor:

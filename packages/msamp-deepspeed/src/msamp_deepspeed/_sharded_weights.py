@@ -34,18 +34,25 @@ def enable(engine: Any, recipe: Recipe, decisions: Decisions) -> None:
     for parameter in parameters:
         gatherer.attach(parameter)
 
-    def renew_stale_weights(module: Any, args: object) -> None:
+    def renew_stale_weights(*unused: object) -> None:
         stale = gatherer.stale()
         if any(parameter.ds_status == ZeroParamStatus.INFLIGHT for parameter in stale):
             engine.empty_partition_cache()
         else:  # Dropping them all would also drop those of a `GatheredParameters` block.
             gatherer.fetch(stale).wait()
 
-    hook = engine.module.register_forward_pre_hook(renew_stale_weights, prepend=True)
+    def backward(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        renew_stale_weights()  # An evaluation may have come since its forward.
+        return stock(*args, **kwargs)
+
+    entries = Evaluation(engine.module).entries
+    hooks = [each.register_forward_pre_hook(renew_stale_weights, prepend=True) for each in entries]
+    _internals.wrap(engine, "backward", backward)
 
     def destroy(stock: Callable[[], None]) -> None:
         stock()
-        hook.remove()
+        for hook in hooks:
+            hook.remove()
         for parameter in parameters:
             if getattr(parameter.all_gather_coalesced, "__self__", None) is gatherer:
                 release(parameter)

@@ -1,7 +1,7 @@
 """Gives FP8 groups to the buckets of Megatron's DistributedDataParallel."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -14,7 +14,7 @@ from msamp.distributed import policy, sharded
 from msamp_megatron import _exact_weights, _pieces
 from msamp_megatron._groups import MegatronGroup
 from msamp_megatron._internals import Bucket, BucketGroup, Slot
-from msamp_megatron._weights import Float32Weights, Hook, Pending, Weights
+from msamp_megatron._weights import Float32Weights, Pending, Weights
 
 KIND = "megatron_gradients"
 _MOST_ROUNDED = 4
@@ -179,12 +179,24 @@ def _keep_from_copying(method: Slot, weights: list[Float32Weights], undo: ExitSt
 def _watch(model: nn.Module, weights: list[Weights], undo: ExitStack) -> None:
     """Tell the weights of loads, state dicts and forwards. The first two may start at any layer."""
     float32 = [each for each in weights if isinstance(each, Float32Weights)]
-    on_load = Hook([each.expect_load for each in weights])
-    on_state_dict = Hook([each.separate for each in float32])
+    on_load = _Hook([each.expect_load for each in weights])
+    on_state_dict = _Hook([each.separate for each in float32])
     for layer in model.modules():
         undo.enter_context(layer.register_load_state_dict_pre_hook(on_load))
         if float32:
             undo.enter_context(layer.register_state_dict_pre_hook(on_state_dict))
     if float32:
-        on_forward = Hook([each.expect_forward for each in float32])
+        on_forward = _Hook([each.expect_forward for each in float32])
         undo.enter_context(model.register_forward_pre_hook(on_forward, prepend=True))
+
+
+class _Hook:
+    def __init__(self, calls: list[Callable[[], None]]) -> None:
+        self._calls = calls
+
+    def __call__(self, *arguments: Any) -> None:
+        for call in self._calls:
+            call()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Hook":
+        return _Hook([])  # A copy of the model is in no bucket.

@@ -48,13 +48,16 @@ def convert(chunks: list[Any], recipe: Recipe, undo: ExitStack) -> None:
 def _communicate(communicator: Any, stock: Any, **call: Any) -> Any:
     stage = _stages.get(id(communicator.config))
     plain = functools.partial(stock, communicator)
-    return plain(**call) if stage is None else stage.communicate(plain, communicator.config, call)
+    if stage is None:
+        return plain(**call)
+    stage.follow_mode(communicator)
+    return stage.communicate(plain, communicator.config, call)
 
 
 class _Stage:
     def __init__(self, chunks: list[Any], recipe: Recipe) -> None:
         self.configs, self._codec = [chunk.config for chunk in chunks], RowCodec(recipe, KIND)
-        self._chunks, self._evaluates = chunks, False
+        self._exact: str | None = None
         inside = (module for chunk in chunks for module in chunk.modules())
         known = (getattr(module, "pp_group", None) for module in inside)
         group = (
@@ -62,6 +65,7 @@ class _Stage:
         )
         self._others = sorted({(group.rank() + step) % group.size() for step in (-1, 1)})
         device = next(chunks[0].parameters()).device
+        self._chunks, self._group, self._device = chunks, group, device
         self.neighbours = Neighbours(group, self._codec, group.rank(), self._others, device)
 
     def confirm(self) -> None:
@@ -73,7 +77,7 @@ class _Stage:
         dtype, shape = config.pipeline_dtype, call["tensor_shape"]
         width = shape[-1] if shape else config.hidden_size
         row = torch.empty(1, width, dtype=dtype, device="meta")
-        reason = self._follow_mode() or self._codec.why_exact(row, rows_vary=True)
+        reason = self._exact or self._codec.why_exact(row, rows_vary=True)
         for name in ("tensor_send_next", "tensor_send_prev"):
             if (tensor := call[name]) is not None:
                 self._codec.count(tensor, reason)
@@ -94,15 +98,14 @@ class _Stage:
                 received[place] = values.requires_grad_()
         return *received, works
 
-    def _follow_mode(self) -> str | None:
-        """A stage waits for its neighbours to change mode too, as Megatron's loop makes them."""
-        if self._evaluates != (evaluates := not any(chunk.training for chunk in self._chunks)):
-            for other in self._others:
-                self.neighbours.tell_mode(other, evaluates)
-            for other in self._others:
-                self.neighbours.hear_mode(other)
-            self._evaluates = evaluates
-        return EVAL_MODE if evaluates else None
+    def follow_mode(self, communicator: Any) -> None:
+        """Once a step: a frozen stage may be in eval mode alone, so all have to be asked."""
+        if vars(communicator).get("_msamp_asked") != torch.is_grad_enabled():
+            vars(communicator)["_msamp_asked"] = torch.is_grad_enabled()
+            own = any(chunk.training for chunk in self._chunks)
+            training = torch.full((), float(own), device=self._device)
+            torch.distributed.all_reduce(training, group=self._group)
+            self._exact = None if training else EVAL_MODE
 
     def _payload(self, tensor: Tensor, width: int, dtype: torch.dtype) -> Tensor:
         if tensor.shape[-1] != width:

@@ -37,20 +37,6 @@ class Pending:
         return True
 
 
-class Hook:
-    """A module's hook that calls some functions with no arguments."""
-
-    def __init__(self, calls: list[Callable[[], None]]) -> None:
-        self._calls = calls
-
-    def __call__(self, *arguments: Any) -> None:
-        for call in self._calls:
-            call()
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Hook":
-        return Hook([])  # A copy of the model is in no bucket.
-
-
 class Weights:
     """The weights of a 16-bit bucket, whose masters the optimizer keeps elsewhere."""
 
@@ -81,32 +67,39 @@ class Weights:
         self._aligned = False
         self._optimizer_checked = False
         self._pending = Pending(None, self._arrived)
-        self.trails = False
-        """Whether a step has begun since the weights were last made exact."""
+        self.on_change: Callable[[], None] = lambda: None
+        """Is called whenever the weights may come to trail the masters."""
         self._written: Tensor | None = None
-        self._left: Tensor | None = None
-        """What the optimizer last wrote to the shard, and the fingerprint of what replaced that."""
+        self._left = self._before_step[:0]
+        """What the optimizer last wrote to the shard, and what the gather then left there."""
 
     @property
     def group(self) -> Any:
         return self._group
 
+    def settled(self) -> Tensor:
+        """Return the weights, with no gather under way."""
+        self._pending.wait()
+        return self._weights
+
     def make_exact(self) -> None:
         """On every rank: replace the weights with the masters, in the weights' dtype."""
         self._pending.wait()
-        if self.trails:
-            self._weights[self._own].copy_(self._exact_shard())
+        if not self._exact:
+            self._write_exact_shard()
+            left = self._left
             Pending(self._copy_shards(self._weights, "read in full"), self._gathered).wait()
-        self.trails, self._written = False, None
+            self._left = left
 
     def expect_step(self) -> None:
         """When gradients are reduced: keep the shard that the optimizer is about to overwrite."""
         self._before_step.copy_(self._weights[self._own])
-        self._gathers_due, self.trails = self._gathers_a_step, not self._exact
+        self._gathers_due = self._gathers_a_step
+        self.on_change()
 
     def expect_load(self) -> None:
         self._pending.wait()
-        self._gathers_due, self._aligned, self.trails, self._written = 0, False, False, None
+        self._gathers_due, self._aligned, self._written = 0, False, None
 
     def gather(self) -> Pending:
         if self._gathers_due and not self._optimizer_checked:
@@ -136,7 +129,7 @@ class Weights:
 
     def _add_differences(self) -> Work | None:
         updated = self._take_update()
-        self.trails = True
+        self.on_change()
         self._weights[self._own].copy_(self._before_step)
         if not self._aligned:
             Pending(self._align(), self._arrived).wait()
@@ -153,15 +146,19 @@ class Weights:
 
     def _take_update(self) -> Tensor:
         updated = self._buffer[self._own].clone()
-        self._written = updated if self._written is None else self._exact_shard()
+        if self._written is None:
+            self._written = updated
+        else:  # A gather need not follow a step.
+            self._written = self._written.where((updated == self._left).all(), updated)
         return updated
 
-    def _exact_shard(self) -> Tensor:
-        """A step or an edit may have changed the shard since the last gather. That then counts."""
+    def _write_exact_shard(self) -> None:
+        """A weight that a step or an edit has changed since the last gather stays as it is."""
         own = self._buffer[self._own]
-        if self._written is None or self._left is None:
-            return own
-        return self._written.where(sharded.fingerprint([own]) == self._left, own)
+        for piece in self._shards.pieces() if self._written is not None else ():
+            mine, at = piece.owner == self._group.rank(), piece.in_shard
+            if mine and self._written is not None and own[at].equal(self._left[at]):
+                own[at] = self._written[at]
 
     def _align(self) -> Work | None:
         """Make all ranks' weights the same, which differences would never do.
@@ -178,7 +175,7 @@ class Weights:
 
     def _arrived(self) -> None:
         if not self._exact:
-            self._left = sharded.fingerprint([self._buffer[self._own]])
+            self._left = self._buffer[self._own].clone()
 
     def _copy_shards(self, flat: Tensor, because: str, shift: int = 0) -> Work | None:
         """Give every rank the exact shard r + `shift` of rank r."""
@@ -244,9 +241,9 @@ class Float32Weights(Weights):
             self._stepped = True
         return self._buffer[self._own]
 
-    def _exact_shard(self) -> Tensor:
+    def _write_exact_shard(self) -> None:
         self._pass_edits_to_masters()
-        return self._buffer[self._own]
+        self._weights[self._own].copy_(self._buffer[self._own])
 
     def _align(self) -> Work | None:
         # A checkpoint that was loaded before the move left masters in this rank's shard of the

@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterable, Mapping
 from torch import nn
 from torch.distributed import ProcessGroup
 
-from msamp._engine.guards import is_in_backward
 from msamp.distributed._call import real_group
 from msamp.distributed._meeting import Meeting
 
@@ -35,9 +34,9 @@ class Switchover:
             self.modes = modes
             return True
         warnings.warn(
-            "msamp: this rank has changed between train() and eval(), and others have not. Until "
-            "all have, its model goes on as before, and so evaluation may be rounded. Call "
-            "train() and eval() on every rank",
+            "msamp: this rank has changed between train() and eval(), and has waited in vain for "
+            "the others. Until all have, its model goes on as before, and so evaluation may be "
+            "rounded. Call train() and eval() on every rank",
             stacklevel=1,
         )
         return False
@@ -55,7 +54,13 @@ class Evaluation:
     def __init__(self, model: nn.Module, holders: Iterable[nn.Module] = ()) -> None:
         own = (module for module in model.modules() if module._parameters)
         self._holders = _Holders([*holders, *own])
+        self.entries = _entries(model)
+        """The modules at which a forward may begin, as with `generate` under PEFT."""
         self._groups: dict[ProcessGroup, tuple[Switchover, list[Part]]] = {}
+
+    def trains(self) -> bool:
+        """Return whether any module with parameters is in train mode."""
+        return self._holders.train()
 
     def part(self, group: ProcessGroup, modules: Iterable[nn.Module] | Trained) -> "Part":
         """Return the part for some modules whose traffic on `group` is exact or rounded as one.
@@ -68,6 +73,11 @@ class Evaluation:
         switchover, parts = self._groups.setdefault(group, (Switchover(group), []))
         parts.append(Part(modules, self._holders, switchover, parts))
         return parts[-1]
+
+
+def _entries(module: nn.Module) -> list[nn.Module]:
+    inner = [child for child in module.children() if any(m._parameters for m in child.modules())]
+    return [module, *(_entries(inner[0]) if len(inner) == 1 else inner[:1])]
 
 
 class _Holders:
@@ -97,10 +107,10 @@ class Part:
         return self.count()
 
     def follow(self) -> None:
-        """Switch all of the group's parts, if this one's mode has changed. Backward never does."""
+        """Switch all of the group's parts, if this one's mode has changed."""
         # A search in each call of an evaluation would take time in the square of the model's size.
         evaluates = self._evaluates(lambda: self._holders.train(search=self.reason is None))
-        if evaluates != (self.reason is not None) and not is_in_backward():
+        if evaluates != (self.reason is not None):
             trains = self._holders.train()
             modes = [part._evaluates(lambda: trains) for part in self._peers]
             changes = modes != [part.reason is not None for part in self._peers]
@@ -119,17 +129,39 @@ class Part:
         return bool(resting) and (any(is_trained() for is_trained in resting) or not model_trains())
 
 
-_of_groups: weakref.WeakKeyDictionary[ProcessGroup, Switchover] = weakref.WeakKeyDictionary()
+TRAINS, EVALUATES, RESTS = range(3)
+"""The modes of a module that does not know its model. One that rests is frozen and in eval mode."""
 
 
-def of_one_call(group: ProcessGroup, evaluates: bool) -> str | None:
-    """For a module that does not know its model: return why this call is exact, or None."""
-    if (known := _of_groups.get(group)) is None:
-        known = _of_groups[group] = Switchover(group)
-    if evaluates != any(known.modes):
-        known.agree([evaluates])
-    known.calls += 1
-    return EVAL_MODE if any(known.modes) else None
+def mode_of(module: nn.Module) -> int:
+    if module.training:
+        return TRAINS
+    return EVALUATES if any(p.requires_grad for p in module.parameters()) else RESTS
+
+
+class Strangers:
+    """The modules on one group that do not know their model. They are taken for one model."""
+
+    def __init__(self, group: ProcessGroup) -> None:
+        self.modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._switchover = Switchover(group)
+
+    @classmethod
+    def on(cls, group: ProcessGroup) -> "Strangers":
+        if group not in _strangers:
+            _strangers[group] = cls(group)
+        return _strangers[group]
+
+    def why_exact(self, mode: int) -> str | None:
+        """Call it once for each collective."""
+        rests_alone = mode == RESTS and not any(module.training for module in self.modules)
+        if (evaluates := mode == EVALUATES or rests_alone) != any(self._switchover.modes):
+            self._switchover.agree([evaluates])
+        self._switchover.calls += 1
+        return EVAL_MODE if any(self._switchover.modes) else None
+
+
+_strangers: weakref.WeakKeyDictionary[ProcessGroup, Strangers] = weakref.WeakKeyDictionary()
 
 
 def _has_trained_parameters(module: nn.Module) -> Callable[[], bool]:

@@ -5,14 +5,15 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+_INTEGERS = {1: torch.int8, 2: torch.int16}
 _PIECE = 1 << 24
 """Summing integers widens them, which takes memory for this many at a time."""
 
 
 def fingerprint(tensors: Iterable[Tensor]) -> Tensor:
-    """Return a sum of floating tensors' bits, on their device. Equal values give equal sums."""
+    """Return a sum of the tensors' bits, on their device. Equal values give equal sums."""
     flat = map(in_memory_order, tensors)
-    bits = (each.view(torch.int16 if each.element_size() == 2 else torch.int32) for each in flat)
+    bits = (each.view(_INTEGERS.get(each.element_size(), torch.int32)) for each in flat)
     sums = [piece.sum() for each in bits for piece in each.split(_PIECE)]
     if not sums:
         return torch.zeros((), dtype=torch.int64, device="cpu")

@@ -170,10 +170,7 @@ class FP8Group(GroupProxy):
         call = self._call("all_to_all_single")
         check_tensors(call.name, [*inputs, *outputs])
         receives, sends = ([tensor.numel() for tensor in each] for each in (outputs, inputs))
-        # Only the two ends of a transfer know its shape, so rows count only if all have one length.
-        if len({tensor.shape[1:][-1:] for tensor in (*inputs, *outputs)}) == 1:
-            call = by_rows(call, inputs)
-        return _lists.all_to_all(call, outputs, inputs, receives, sends)
+        return _lists.all_to_all(call, outputs, inputs, receives, sends, by_rows=True)
 
     # The names of torch 2.12 and older.
     _allgather_base = all_gather_single

@@ -125,8 +125,14 @@ def scattered(context: Context, cut: Cut, places: Sequence[tuple[int, int]]) -> 
     return _layout(context, pieces, reasons, None)
 
 
-def all_to_all(context: Context, sends: Sequence[int], receives: Sequence[int]) -> Layout:
-    """The tensors are one input and one output, or an input and then an output for each rank."""
+def all_to_all(
+    context: Context, sends: Sequence[int], receives: Sequence[int], widths: Sequence[int]
+) -> Layout:
+    """The tensors are one input and one output, or an input and then an output for each rank.
+
+    Args:
+        widths: For the latter, the length of each tensor's rows or zero, if blocks keep to rows.
+    """
     ranks, numel = context.ranks, np.array([*sends, *receives], np.int64)
     type, rows = TYPE_OF[context.signature[0][0]], np.arange(2 * ranks)
     incoming, joined = rows >= ranks, len(context.signature) == 2
@@ -144,8 +150,27 @@ def all_to_all(context: Context, sends: Sequence[int], receives: Sequence[int]) 
         target_at=at,
         target_type=np.where(incoming, type, NONE),
     )
+    if any(widths):
+        pieces = _in_rows(context, pieces.filled(), np.array(widths)[numel > 0], reasons)
     dense = (_whole(context, 0), _whole(context, 1)) if joined else None
     return _layout(context, pieces, reasons, dense)
+
+
+def _in_rows(context: Context, pieces: Pieces, width: Column, reasons: list[str | None]) -> Pieces:
+    """Make a piece of each row. Only a transfer's two ends know its width, so no codec can."""
+    codec = context.codec
+    ragged = (width > 0) & (width % (codec.block_size or width + 1) > 0) & (pieces.wire == CODED)
+    short = ragged & (codec.nbytes(width) >= 2 * width)
+    reasons.append("short rows")
+    pieces = pieces._replace(
+        wire=np.where(short, pieces.plain, pieces.wire),
+        reason=np.where(short, len(reasons) - 1, pieces.reason),
+    )
+    length = np.where(ragged & ~short, width, pieces.numel)
+    piece, row = expand(pieces.numel // length)
+    rows, first = pieces.take(piece), row * length[piece]
+    at = rows.source_at + first * ITEMSIZE[rows.plain]
+    return rows._replace(numel=length[piece], source_at=at, target_at=at, noise=rows.noise + first)
 
 
 class _Found(NamedTuple):

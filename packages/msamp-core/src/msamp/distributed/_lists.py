@@ -120,6 +120,7 @@ def all_to_all(
     inputs: Sequence[Tensor],
     receives: Sequence[int],
     sends: Sequence[int],
+    by_rows: bool = False,
 ) -> Work | None:
     """Exchange that many values with each rank. Each list has one tensor, or one for each rank."""
     size, rank, tensors = call.group.size(), call.group.rank(), [*inputs, *outputs]
@@ -130,7 +131,8 @@ def all_to_all(
         )
     check_one_dtype(call, tensors)
     even = len({*sends, *receives}) == 1
-    arguments = tuple(sends), tuple(receives)
+    widths = tuple(t.shape[-1] if t.dim() > 1 else 0 for t in tensors if by_rows)
+    arguments = tuple(sends), tuple(receives), widths
     request = Request("all_to_all", _layouts.all_to_all, arguments, recurs=even)
     return entry.run(call, request, tensors, list(outputs))
 

@@ -8,8 +8,8 @@ from torch.distributed import ProcessGroup
 
 from msamp.distributed._call import real_group
 
-PATIENCE = 10.0
-"""Seconds. They halve with each meeting in a row that others do not come to."""
+PATIENCE = 20.0
+"""Seconds. Each meeting in a row that others do not come to leaves a quarter of them."""
 
 
 class Meeting:
@@ -19,14 +19,12 @@ class Meeting:
         name: Tells it from the group's other meetings.
     """
 
-    __module__ = "msamp.distributed.sharded"
-
     def __init__(self, group: ProcessGroup | None, name: str) -> None:
         self._group, self._name, self._misses = weakref.proxy(real_group(group)), name, 0
 
     def all_come(self, topic: str = "") -> bool:
         """Wait a while for all ranks to call this with `topic`. If one gets True, they all do."""
-        deadline = time.monotonic() + max(PATIENCE * 0.5**self._misses, 0.01)
+        deadline = time.monotonic() + max(PATIENCE * 0.25**self._misses, 0.01)
         store = dist.PrefixStore(f"msamp-meeting/{self._name}/", self._group.get_group_store())
         while not (met := self._attend(store, topic, deadline)) and time.monotonic() < deadline:
             pass  # Another rank gave up, but may come again.

@@ -18,8 +18,9 @@ from msamp import _roles
 from msamp._formats import Recipe, check_recipe
 from msamp.distributed._evaluation import EVAL_MODE, Evaluation
 from msamp.distributed._exact import suspended
+from msamp.distributed._on_demand import OnDemand
 
-__all__ = ["EVAL_MODE", "Decision", "Evaluation", "announce", "decide", "suspended"]
+__all__ = ["EVAL_MODE", "Decision", "Evaluation", "OnDemand", "announce", "decide", "suspended"]
 
 Patterns = str | Iterable[str] | None
 Users = Sequence[tuple[nn.Module, str]]

@@ -25,17 +25,13 @@ from msamp._formats import Recipe
 from msamp.distributed import _lists
 from msamp.distributed._call import make_call
 from msamp.distributed._cuts import Cut, Piece, Shards, Span
-from msamp.distributed._fingerprint import fingerprint
-from msamp.distributed._meeting import Meeting
 
 __all__ = [
-    "Meeting",
     "Piece",
     "Shards",
     "all_gather",
     "all_gather_flat",
     "all_reduce",
-    "fingerprint",
     "reduce_scatter",
     "reduce_scatter_flat",
     "suits_reduce_scatter",

@@ -115,6 +115,12 @@ class MomentTensor(Tensor):
     def tolist(self) -> Any:
         return self.clone().tolist()
 
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        raise _refusal("lend its memory, which holds no float32")
+
+    def __format__(self, specification: str) -> str:
+        return format(self.clone(), specification)
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"MomentTensor({self.clone()})"
 

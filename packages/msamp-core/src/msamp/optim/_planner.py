@@ -1,20 +1,22 @@
 """Lets torch.distributed.checkpoint load checkpoints whose keys are not those of our state dict.
 
-Its planner refuses a key that the checkpoint lacks, and has no hook. A stock Adam's checkpoint
-lacks our own settings, and an unsharded model's from release 0.1.1 has codes in place of values.
+Its planner refuses a key that the checkpoint lacks, casts codes of another dtype as if they were
+numbers, and has no hook. A stock Adam's checkpoint lacks our own settings. And moments may be
+values or codes, in any format and dtype, on either side.
 """
 
 import functools
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from msamp.optim import _shards, _state
-from msamp.optim._moment_tensor import NAMES
+from msamp.optim._moment_tensor import NAMES, Moments
 from msamp.optim._settings import OWN_DEFAULTS
+
+_PARTS = ("", "codes", "scales", "version")
 
 
 def extend() -> None:
@@ -37,34 +39,88 @@ def _extend(planner: Any) -> None:
 
 
 def _fit(planner: Any, stored: dict[str, Any]) -> None:
-    wanted, fills = planner.state_dict, dict[str, Callable[[], None]]()
+    wanted = planner.state_dict
     for key in [key for key in wanted if key not in stored]:
         group, _, name = key.rpartition(".")
         if name in OWN_DEFAULTS and f"{group}.msamp_version" in planner.mappings:
             del wanted[key]
-        elif name in NAMES and f"{key}.codes" in stored:
-            parts, target = {}, wanted.pop(key)
-            for part in ("codes", "scales"):
-                found = stored[f"{key}.{part}"]
-                empty = torch.empty(found.size, dtype=found.properties.dtype, device="cpu")
-                wanted[f"{key}.{part}"] = parts[part] = empty
-            fills[key] = functools.partial(_fill, target, name, parts)
-    if not fills:
+    states = {key.rpartition(".")[0] for key in wanted if key.endswith(".step")}
+    waiting = {s: _Detour(planner, stored, s) for s in states if _is_unlike(wanted, stored, s)}
+    if not waiting:
         return
-    waiting, commit = dict.fromkeys(fills, 2), planner.commit_tensor
+    by_key, commit = (
+        {k: each for each in waiting.values() for k in each.keys},
+        planner.commit_tensor,
+    )
 
     def commit_tensor(item: Any, tensor: Tensor) -> None:
         commit(item, tensor)
-        if (key := item.dest_index.fqn.rpartition(".")[0]) in waiting:
-            waiting[key] -= 1
-            if not waiting[key]:
-                fills.pop(key)()
+        if item.dest_index.fqn in by_key:
+            by_key[item.dest_index.fqn].arrived(tensor.numel())
 
     planner.commit_tensor = commit_tensor
 
 
-def _fill(target: Any, name: str, parts: dict[str, Tensor]) -> None:
-    values = _state.decoded({name: parts}, name).view(target.shape)
+def _keys(among: dict[str, Any], state: str, name: str) -> dict[str, str]:
+    """Return the key of each part of a moment. Real values have one part, with no name."""
+    keys = {part: f"{state}.{name}.{part}".removesuffix(".") for part in _PARTS}
+    return {part: key for part, key in keys.items() if key in among}
+
+
+def _is_unlike(wanted: dict[str, Any], stored: dict[str, Any], state: str) -> bool:
+    ours, theirs = ([_keys(side, state, name) for name in NAMES] for side in (wanted, stored))
+    if not all(ours + theirs) or not any("codes" in each for each in ours + theirs):
+        return False
+    return ours != theirs or any(
+        (wanted[key].shape, wanted[key].dtype) != (stored[key].size, stored[key].properties.dtype)
+        for each in ours
+        for key in each.values()
+    )
+
+
+class _Detour:
+    """Reads one parameter's moments as they are stored, and then converts them."""
+
+    def __init__(self, planner: Any, stored: dict[str, Any], state: str) -> None:
+        wanted, self._missing = planner.state_dict, 0
+        self._targets: dict[str, Any] = {}
+        self._found: dict[str, Any] = {}
+        self.keys: list[str] = []
+        for name in NAMES:
+            targets = {part: wanted.pop(key) for part, key in _keys(wanted, state, name).items()}
+            found = {}
+            for part, key in _keys(stored, state, name).items():
+                size, dtype = stored[key].size, stored[key].properties.dtype
+                wanted[key] = found[part] = torch.empty(size, dtype=dtype, device="cpu")
+                self._missing += size.numel()
+                self.keys.append(key)
+            self._targets[name], self._found[name] = targets.get("", targets), found.get("", found)
+
+    def arrived(self, numel: int) -> None:
+        self._missing -= numel
+        if self._missing:
+            return
+        for name in reversed(NAMES):
+            values, target = _state.decoded(self._found, name), self._targets[name]
+            shape = (target["codes"] if isinstance(target, dict) else target).shape
+            if values.shape not in (shape, (shape.numel(),)):
+                raise ValueError(f"the checkpoint's {name} has shape {values.shape}, not {shape}")
+            if isinstance(target, dict):
+                self._encode(name, values.reshape(shape))
+            else:
+                _fill(target, values.reshape(shape))
+
+    def _encode(self, name: str, values: Tensor) -> None:
+        first, second = (_state.flat_moment(each, self._targets[each]) for each in NAMES)
+        both = Moments(first, second, torch.empty(values.shape, device="meta"))
+        both.write(name, values.to(first.codes.device))
+        codes = self._targets[name][
+            "codes"
+        ]  # Unless they are contiguous, the flat ones are a copy.
+        codes.copy_(getattr(both, name).codes.view(codes.shape))
+
+
+def _fill(target: Any, values: Tensor) -> None:
     if not hasattr(target, "local_shards"):
         _shards.local(target).copy_(_shards.local_like(values, target))
         return

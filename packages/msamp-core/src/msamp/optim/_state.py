@@ -5,6 +5,7 @@ The keys are torch's: "step", "exp_avg" and "exp_avg_sq". In `optimizer.state` a
 Other code may put either form, or real values, in `optimizer.state` at any time.
 """
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -44,6 +45,15 @@ class State(dict[str, Any]):
     def __reduce__(self) -> Any:
         return dict, (saved(self),)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "State":
+        copied = State()
+        for key, value in self.items():
+            if isinstance(value, MomentTensor):
+                copied[key] = MomentTensor(copy.deepcopy(value.moments, memo), value.which, value)
+            else:
+                copied[key] = copy.deepcopy(value, memo)
+        return copied
+
     def _moments(self, key: str) -> Moments:
         if (own := _own(self.get(_PARTS[key][0]))) is None:
             raise KeyError(key)
@@ -57,6 +67,7 @@ register_pytree_node(
 )
 
 
+@torch.inference_mode(False)
 def fresh(parameter: Tensor, group: Mapping[str, Any]) -> State:
     """Return the state before the first step."""
     return _holding({"step": _counter(0)}, _zeros(parameter, group), parameter)
@@ -76,7 +87,16 @@ def held(state: dict[str, Any], parameter: Tensor, group: Mapping[str, Any]) -> 
         return loaded(state, parameter, group)
     # What changes, changes in place, since other code may hold the state or its tensors.
     if (both := moments_of(state)) is None:
-        state.update(loaded(state, parameter, group))
+        new = loaded(state, parameter, group)
+        for name in NAMES:
+            kept, made = _own(state[name]), _own(new[name])
+            if (
+                kept is not None
+                and made is not None
+                and (kept.which, kept.device) == (name, made.device)
+            ):
+                kept.moments, new[name] = made.moments, state[name]
+        state.update(new)
     elif not _is_stored_as(both, group):
         vars(both).update(vars(moments_of(loaded(state, parameter, group))))
     if not isinstance(state.get("step"), Tensor):
@@ -84,6 +104,8 @@ def held(state: dict[str, Any], parameter: Tensor, group: Mapping[str, Any]) -> 
     return state
 
 
+@torch.inference_mode(False)
+@torch.no_grad()
 def loaded(given: Mapping[str, Any], parameter: Tensor, group: Mapping[str, Any]) -> State:
     """Return a copy of a low-bit or stock state, stored as `group` asks."""
     state = saved(given)
@@ -126,11 +148,11 @@ def decoded(state: Mapping[str, Any], name: str, device: Any = None) -> Any:
     """Return a moment of a saved state as real values, with the shape and layout of its codes."""
     if not isinstance(entry := state[name], Mapping):
         return entry
-    own = _moment(name, entry, device)
+    own = flat_moment(name, entry, device)
     if name == "exp_avg_sq":
         flat = moments.read_second(own)
     else:
-        second = _moment(NAMES[1], state[NAMES[1]], device) if "version" in entry else None
+        second = flat_moment(NAMES[1], state[NAMES[1]], device) if "version" in entry else None
         flat = moments.read_first(own, second)
     return Moments(own, own, _like(entry["codes"])).laid_out(flat)
 
@@ -203,11 +225,11 @@ def _as_saved(state: Mapping[str, Any], local: Tensor) -> Moments | None:
         return None
     if first["codes"].shape != local.shape:
         return None
-    one, two = (_moment(name, state[name]) for name in NAMES)
+    one, two = (flat_moment(name, state[name]) for name in NAMES)
     return Moments(one, two, _like(local)).copied_to(local.device)
 
 
-def _moment(name: str, entry: Any, device: Any = None) -> Moment:
+def flat_moment(name: str, entry: Any, device: Any = None) -> Moment:
     """Return a saved moment as the kernels take it."""
     parts = entry if isinstance(entry, Mapping) else {"codes": entry}
     if int(parts.get("version", FORMAT_VERSION)) != FORMAT_VERSION:
