@@ -111,78 +111,96 @@ inline void store_parameter(P* to, typename V::F value, typename V::U random) {
   }
 }
 
-// Steps the `count` values of the block that starts at `at`. P, M and S are the types of the
+// One block on its way through the three passes of a step. P, M and S are the types of the
 // parameter and the two moments.
 //
 // The parameter is updated from moments that are not yet rounded. Each is stored once its largest
 // value is known, and the first moment last, since its unit comes from the second.
-template <class L, class P, class M, class S, class Count>
-[[gnu::flatten]] inline void adam_block(const AdamJob& job, const float* gradient, int64_t at,
-                                        Count count) {
+template <class L, class P, class M, class S>
+struct AdamBlock {
   alignas(64) float averages[kMomentBlock], roots[kMomentBlock];
-  const AdamFactors by = job.factors;
-  const int64_t block = at / kMomentBlock;
-  P* const parameter = static_cast<P*>(job.parameter.data) + at;
-  M* const first = static_cast<M*>(job.exp_avg.data) + at;
-  S* const second = static_cast<S*>(job.exp_avg_sq.data) + at;
-  const float first_scale = kScaled<M> ? job.exp_avg.scales[block] : 1.0f;
-  const float root_scale = kScaled<S> ? job.exp_avg_sq.scales[block] : 1.0f;
-  const float keep1 = first_scale * by.beta1 * Stored<M>::kUnit;
-  const float keep2 = root_scale * root_scale * by.beta2;
-  const uint32_t hash = random_bits(job.seed + uint32_t(block));
-  const auto random = [=](auto lanes, int64_t i) {
-    return lanes.load(kRandomOffsets.of + i) + hash;
-  };
+  uint32_t largest;
 
-  uint32_t top = kScaled<M> ? top_of<L>(second, count) : 0;
-  const uint32_t largest_root = largest_over<L>(count, [&](auto lanes, int64_t i) {
-    auto g = lanes.load(gradient + i), m = lanes.load(first + i), v = lanes.load(second + i);
-    if (by.l2 != 0.0f) g = g + lanes.load(parameter + i) * by.l2;
-    if constexpr (kScaled<M>) m = m * lanes.floats(unit_bits<S, decltype(lanes)>(v, top));
-    m = m * keep1 + g * by.gain1;
-    v = (kScaled<S> ? v * v : v) * keep2 + g * by.gain2 * g;
-    lanes.store(averages + i, m);
-    const auto root = lanes.sqrt(v);
-    lanes.store(roots + i, root);
-    if constexpr (!kScaled<M>) lanes.store(first + i, m);
-    if constexpr (!kScaled<S>) lanes.store(second + i, v);
-    return lanes.bits(root) & ~kSignBit;
-  });
-
-  const float root_factor =
-      kScaled<S> ? rescale<S>(largest_root, kRootScaleFloor, job.exp_avg_sq.scales + block) : 1.0f;
-  top = kScaled<M> ? top_of<L>(second, count) : 0;
-  const uint32_t unless_nan = root_factor == root_factor ? ~0u : 0;
-  const uint32_t largest_ratio = largest_over<L>(count, [&](auto lanes, int64_t i) {
-    const auto update = lanes.load(averages + i) * by.step_size / (lanes.load(roots + i) + by.eps);
-    const auto updated = lanes.load(parameter + i) * by.decay - update;
-    store_parameter<decltype(lanes)>(parameter + i, updated, random(lanes, i));
-    decltype(lanes.load(roots)) stored;
-    if constexpr (kScaled<S>) {
-      const auto root = lanes.bits(lanes.load(roots + i) * root_factor) & unless_nan;
-      const auto noise = random(lanes, i) >> (32 - Stored<S>::Fmt::kDroppedBits);
-      const auto floored = lanes.max(root, lanes.splat(Stored<S>::Fmt::kMinNormalBits));
-      stored = lanes.floats(root == 0 ? root : floored + noise);
-      lanes.store_toward_zero(second + i, stored);
-    } else {
-      stored = lanes.load(second + i);
-    }
-    const auto reciprocal = (254u << 23) - unit_bits<S, decltype(lanes)>(stored, top);
-    const auto ratio = lanes.load(averages + i) * lanes.floats(reciprocal);
-    lanes.store(averages + i, ratio);
-    return lanes.bits(ratio) & ~kSignBit;
-  });
-
-  if constexpr (kScaled<M>) {
-    const float factor = rescale<M>(largest_ratio, kAverageScaleFloor, job.exp_avg.scales + block);
-    if (factor != factor) return void(std::memset(static_cast<void*>(first), 0, count * sizeof(M)));
-    for_lanes<L>(count, [&](auto lanes, int64_t i) {
-      const auto noise = random(lanes, i) & ((1u << Stored<M>::Fmt::kDroppedBits) - 1);
-      const auto ratio = lanes.bits(lanes.load(averages + i) * factor);
-      lanes.store_toward_zero(first + i, lanes.floats(ratio + noise));
+  template <class Count>
+  void accumulate(const AdamJob& job, const float* gradient, int64_t at, Count count) {
+    const AdamFactors by = job.factors;
+    const P* const parameter = static_cast<P*>(job.parameter.data) + at;
+    M* const first = static_cast<M*>(job.exp_avg.data) + at;
+    S* const second = static_cast<S*>(job.exp_avg_sq.data) + at;
+    const float first_scale = kScaled<M> ? job.exp_avg.scales[at / kMomentBlock] : 1.0f;
+    const float root_scale = kScaled<S> ? job.exp_avg_sq.scales[at / kMomentBlock] : 1.0f;
+    const float keep1 = first_scale * by.beta1 * Stored<M>::kUnit;
+    const float keep2 = root_scale * root_scale * by.beta2;
+    const uint32_t top = kScaled<M> ? top_of<L>(second, count) : 0;
+    largest = largest_over<L>(count, [=](auto lanes, int64_t i) {
+      auto g = lanes.load(gradient + i), m = lanes.load(first + i), v = lanes.load(second + i);
+      if (by.l2 != 0.0f) g = g + lanes.load(parameter + i) * by.l2;
+      if constexpr (kScaled<M>) m = m * lanes.floats(unit_bits<S, decltype(lanes)>(v, top));
+      m = m * keep1 + g * by.gain1;
+      v = (kScaled<S> ? v * v : v) * keep2 + g * by.gain2 * g;
+      const auto root = lanes.sqrt(v);
+      lanes.store(averages + i, m);
+      lanes.store(roots + i, root);
+      if constexpr (!kScaled<M>) lanes.store(first + i, m);
+      if constexpr (!kScaled<S>) lanes.store(second + i, v);
+      return lanes.bits(root) & ~kSignBit;
     });
   }
-}
+
+  // Writes the parameter and the second moment, and turns `averages` into ratios.
+  template <class Count>
+  void update(const AdamJob& job, int64_t at, Count count) {
+    const AdamFactors by = job.factors;
+    P* const parameter = static_cast<P*>(job.parameter.data) + at;
+    S* const second = static_cast<S*>(job.exp_avg_sq.data) + at;
+    float factor = 1.0f;
+    if constexpr (kScaled<S>)
+      factor = rescale<S>(largest, kRootScaleFloor, job.exp_avg_sq.scales + at / kMomentBlock);
+    const uint32_t top = kScaled<M> ? top_of<L>(second, count) : 0;
+    const uint32_t unless_nan = factor == factor ? ~0u : 0, hash = hash_of(job, at);
+    largest = largest_over<L>(count, [=](auto lanes, int64_t i) {
+      using V = decltype(lanes);
+      const auto average = V::load(averages + i), root = V::load(roots + i);
+      const auto random = V::load(kRandomOffsets.of + i) + hash;
+      const auto change = average * by.step_size / (root + by.eps);
+      store_parameter<V>(parameter + i, V::load(parameter + i) * by.decay - change, random);
+      typename V::F stored;
+      if constexpr (kScaled<S>) {
+        using Fmt = typename Stored<S>::Fmt;
+        const auto scaled = V::bits(root * factor) & unless_nan;
+        const auto floored = V::max(scaled, V::splat(Fmt::kMinNormalBits));
+        stored = V::floats(scaled == 0 ? scaled : floored + (random >> (32 - Fmt::kDroppedBits)));
+        V::store_toward_zero(second + i, stored);
+      } else {
+        stored = V::load(second + i);
+      }
+      const auto ratio = average * V::floats((254u << 23) - unit_bits<S, V>(stored, top));
+      V::store(averages + i, ratio);
+      return V::bits(ratio) & ~kSignBit;
+    });
+  }
+
+  template <class Count>
+  void store_first(const AdamJob& job, int64_t at, Count count) {
+    if constexpr (kScaled<M>) {
+      M* const first = static_cast<M*>(job.exp_avg.data) + at;
+      float* const scale = job.exp_avg.scales + at / kMomentBlock;
+      const float factor = rescale<M>(largest, kAverageScaleFloor, scale);
+      if (factor != factor)
+        return void(std::memset(static_cast<void*>(first), 0, count * sizeof(M)));
+      for_lanes<L>(count, [=, hash = hash_of(job, at)](auto lanes, int64_t i) {
+        const auto random = lanes.load(kRandomOffsets.of + i) + hash;
+        const auto noise = random & ((1u << Stored<M>::Fmt::kDroppedBits) - 1);
+        const auto ratio = lanes.bits(lanes.load(averages + i) * factor);
+        lanes.store_toward_zero(first + i, lanes.floats(ratio + noise));
+      });
+    }
+  }
+
+  static uint32_t hash_of(const AdamJob& job, int64_t at) {
+    return random_bits(job.seed + uint32_t(at / kMomentBlock));
+  }
+};
 
 // Asks for the block of `data` that is a few blocks after `at`.
 inline void prefetch_ahead(const void* data, int64_t itemsize, int64_t at) {
@@ -190,21 +208,29 @@ inline void prefetch_ahead(const void* data, int64_t itemsize, int64_t at) {
   prefetch(reinterpret_cast<uintptr_t>(data) + (at + kAhead) * itemsize, kMomentBlock * itemsize);
 }
 
+// Three blocks are under way, each a pass behind the next, so that none waits for its largest
+// value.
 template <class L, class P, class M, class S>
-void adam_blocks(const AdamJob& job, int64_t begin, int64_t end, float* tile) {
-  for (int64_t at = begin; at < end; at += kMomentBlock) {
-    const int64_t count = smaller(kMomentBlock, end - at);
-    const Strip gradient = load_strip<L>(job.gradient, at, count, tile);
-    prefetch_ahead(job.gradient.data, gradient.next_itemsize, at);
-    prefetch_ahead(job.parameter.data, sizeof(P), at);
-    prefetch_ahead(job.exp_avg.data, sizeof(M), at);
-    prefetch_ahead(job.exp_avg_sq.data, sizeof(S), at);
-    if (count == kMomentBlock) {
-      adam_block<L, P, M, S>(job, gradient.values, at,
-                             std::integral_constant<int64_t, kMomentBlock>{});
-    } else {
-      adam_block<L, P, M, S>(job, gradient.values, at, count);
+[[gnu::flatten]] void adam_blocks(const AdamJob& job, int64_t begin, int64_t end, float* tile) {
+  constexpr std::integral_constant<int64_t, kMomentBlock> kWhole;
+  AdamBlock<L, P, M, S> blocks[3];
+  const int64_t whole = (end - begin) / kWhole;
+  for (int64_t index = 0, at = begin; index < whole + 2; ++index, at += kWhole) {
+    if (index < whole) {
+      const Strip gradient = load_strip<L>(job.gradient, at, kWhole, tile);
+      prefetch_ahead(job.gradient.data, gradient.next_itemsize, at);
+      prefetch_ahead(job.parameter.data, sizeof(P), at);
+      prefetch_ahead(job.exp_avg.data, sizeof(M), at);
+      prefetch_ahead(job.exp_avg_sq.data, sizeof(S), at);
+      blocks[index % 3].accumulate(job, gradient.values, at, kWhole);
     }
+    if (index >= 1 && index <= whole) blocks[(index - 1) % 3].update(job, at - kWhole, kWhole);
+    if (index >= 2) blocks[(index - 2) % 3].store_first(job, at - 2 * kWhole, kWhole);
+  }
+  if (const int64_t at = begin + whole * kWhole, count = end - at; count) {
+    blocks[0].accumulate(job, load_strip<L>(job.gradient, at, count, tile).values, at, count);
+    blocks[0].update(job, at, count);
+    blocks[0].store_first(job, at, count);
   }
 }
 

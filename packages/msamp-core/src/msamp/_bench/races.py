@@ -12,6 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 import msamp
 from msamp._bench import gpt, hooks, optimizers
 from msamp._bench.timing import OURS, Race
+from msamp._formats import Codec
+from msamp._kernels import codec as kernels
 from msamp.ddp import FP8HookState, fp8_compress_hook
 from msamp.distributed import _stock
 
@@ -26,12 +28,15 @@ COLLECTIVES = (
 
 
 def codec(numel: int, device: torch.device, format: str) -> Iterator[Race]:
-    """Encode and decode float32, each against copying it."""
-    values, recipe = torch.randn(numel, device=device), msamp.Recipe(format)
-    out, scaled = torch.zeros_like(values), msamp.quantize(values, recipe)
+    """Encode and decode float32 as for the wire, each against copying it."""
+    values, wire = torch.randn(numel, device=device), Codec.of(msamp.Recipe(format), 1)
+    out, coded = (
+        torch.zeros_like(values),
+        kernels.empty(numel, wire.format, wire.block_size, device),
+    )
     for name, ours in {
-        "encode": lambda: msamp.quantize(values, recipe, out=scaled),
-        "decode": lambda: scaled.dequantize(out=out),
+        "encode": lambda: kernels.encode(values, coded),
+        "decode": lambda: kernels.decode(coded, out),
     }.items():
         yield Race(name, numel, {"copy_": lambda: out.copy_(values), OURS: ours}, collective=False)
 
