@@ -1,7 +1,6 @@
 """Where compression would lose, or is switched off, floats go through stock collectives."""
 
 import contextlib
-import ctypes
 import os
 import warnings
 from unittest import mock
@@ -17,7 +16,7 @@ from workloads import all_six, ddp_gradients
 import msamp
 import msamp.distributed as md
 from msamp import DistOp, Dtypes, TensorDist
-from msamp._engine import entry, nvlink
+from msamp._engine import entry
 from msamp._engine.topology import Topology
 from msamp._engine.transports import Collectives
 from msamp.distributed import mappings, sharded
@@ -40,7 +39,7 @@ def uncompressed(reason):
         with mock.patch.dict(os.environ, MSAMP_COMPRESS="0"):
             yield kinds
         return
-    topology = Topology.of([0] * dist.get_world_size(), rank, nvlinked=True)
+    topology = Topology.of(one := [1] * dist.get_world_size(), rank, linked=one)
     with schedule(
         "collectives", topology=topology, transport=Watched(dist.group.WORLD, runs.DEVICE)
     ):
@@ -207,55 +206,3 @@ def _settings(name):
 def test_bad_or_unequal_settings_raise_on_every_rank(ranks, name):
     ranks(3, fresh=True).run(_settings, name)
     ranks(3, fresh=True)
-
-
-class Nvml:
-    """Answers as NVIDIA's library would for one host. A function returns 0 on success."""
-
-    def __init__(self, links=(), switch=False, clique=None):
-        self._links, self._switch, self._clique = list(map(set, links)), switch, clique
-        self.nvmlInit_v2 = self.nvmlShutdown = lambda: 0
-
-    def _answer(self, pointer, value):
-        pointer._obj.value = value
-        return 0
-
-    def nvmlDeviceGetCount_v2(self, count):
-        return self._answer(count, 4)
-
-    def nvmlDeviceGetHandleByIndex_v2(self, index, gpu):
-        return self._answer(gpu, index + 1)
-
-    def nvmlDeviceGetHandleByUUID(self, uuid, gpu):
-        return self._answer(gpu, int(uuid) + 1)
-
-    def nvmlDeviceGetUUID(self, gpu, text, length):
-        ctypes.memmove(text, b"%d" % (gpu.value - 1), 1)
-
-    def nvmlDeviceGetP2PStatus(self, a, b, kind, status):
-        return self._answer(status, 0 if {a.value - 1, b.value - 1} in self._links else 5)
-
-    def nvmlDeviceGetNvLinkRemoteDeviceType(self, gpu, link, kind):
-        return self._answer(kind, 2) if self._switch else 3
-
-    def nvmlDeviceGetGpuFabricInfo(self, gpu, fabric):
-        fabric._obj.state = 3
-        if self._clique:
-            fabric._obj.cluster[0], fabric._obj.clique = 7, self._clique(gpu.value - 1)
-        return 0
-
-
-@pytest.mark.parametrize(
-    ("nvml", "domains"),
-    [
-        (Nvml(), "----"),
-        (Nvml(links=[(0, 1), (2, 3)]), "aacc"),
-        (Nvml(links=[(0, 1), (1, 2)]), "aaa-"),
-        (Nvml(switch=True), "aaaa"),
-        (Nvml(switch=True, clique=lambda gpu: gpu // 3), "aaad"),
-    ],
-    ids=["PCIe", "bridges", "a chain", "NVSwitch", "a fabric"],
-)
-def test_gpus_share_a_domain_if_nvlink_joins_them(nvml, domains):
-    names = [nvlink.domain_of(nvml, str(gpu)) for gpu in range(4)]
-    assert "".join("abcd"[names.index(name)] if name else "-" for name in names) == domains

@@ -10,8 +10,16 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from checks import assert_replicated, error
-from schedules import schedule
+from checks import (
+    TWO_ROUNDINGS,
+    assert_replicated,
+    assert_same_bits,
+    error,
+    normal,
+    of_each_rank,
+    on_the_wire,
+)
+from schedules import SCHEDULES, schedule
 from test_collectives import any_size, check_all_six
 from torch.nn.parallel import DistributedDataParallel
 from workloads import all_six
@@ -23,6 +31,7 @@ from msamp._engine import topology
 from msamp._engine.channel import channel_for
 from msamp._engine.transports import Sends
 from msamp.ddp import FP8HookState, fp8_compress_hook
+from msamp.distributed import sharded
 
 
 def test_nodes_come_from_the_user_then_the_launcher_then_the_host(monkeypatch):
@@ -35,13 +44,36 @@ def test_nodes_come_from_the_user_then_the_launcher_then_the_host(monkeypatch):
         assert topology.node_name() == f"{variable}=0"
 
 
+def _lists_of_any_owners():
+    rank, size = dist.get_rank(), dist.get_world_size()
+    sizes = [[3001 + 900 * owner, 5] * (owner % 3) for owner in range(size)]
+    owned = [[normal(n, seed=rank) for n in own] for own in sizes]
+    counts = [[torch.full((n,), rank + owner) for n in own] for owner, own in enumerate(sizes)]
+    sharded.reduce_scatter(owned[rank], owned, dist.ReduceOp.AVG)
+    sharded.reduce_scatter(counts[rank], counts, dist.ReduceOp.MAX)
+    for got, count in zip(owned[rank], counts[rank], strict=True):
+        assert error(got, sum(of_each_rank(len(got))) / size) < TWO_ROUNDINGS
+        assert (count == size - 1 + rank).all()
+    replicas = [[torch.ones(n) for n in own] for own in sizes]
+    sharded.all_gather(replicas, [normal(n, seed=n) for n in sizes[rank]], differences=True)
+    for got in (each for own in replicas for each in own):
+        assert error(got - 1, normal(len(got), seed=len(got)) - 1) < TWO_ROUNDINGS
+    for src in range(size):
+        md.broadcast(x := normal(4096, seed=rank), src)
+        assert_same_bits(x, on_the_wire(normal(4096, seed=src)))
+
+
 def two_level(group):
     return channel_for(group, torch.device("cpu")).topology().two_level
 
 
-def _layout():
-    check_all_six()
-    any_size()
+def _layout(name):
+    for lane_bytes in (None, 60_000):
+        with schedule(name, lane_bytes):
+            check_all_six()
+            check_all_six(dtype=torch.bfloat16, recipe=msamp.Recipe(block_size=None))
+            any_size()
+            _lists_of_any_owners()
     return two_level(dist.group.WORLD)
 
 
@@ -51,14 +83,16 @@ def _layout():
         ((0, 0, 1, 1, 2, 2), True),
         ((0, 0, 0, 1, 1, 1), True),
         ((0, 1, 2, 0, 1, 2), True),
-        ((0, 0, 0, 0, 1, 1), False),
-        ((0, 0, 0, 0, 0, 0), False),
-        ((0, 0, 1), False),
+        ((0, 0, 0, 0, 1, 1), True),
+        ((0, 1, 1, 0, 1), True),
+        ((0, 1, 2, 2, 1, 2), True),
+        ((0, 0, 0, 0), False),
     ],
-    ids=["3x2", "2x3", "round robin", "4+2", "1x6", "2+1"],
+    ids=["3x2", "2x3", "round robin", "4+2", "2+3", "1+2+3", "1x4"],
 )
 def test_every_layout_is_right(ranks, nodes, expected):
-    assert ranks(nodes=nodes).run(_layout) == [expected] * len(nodes)
+    for name in SCHEDULES:
+        assert ranks(nodes=nodes).run(_layout, name) == [expected] * len(nodes)
 
 
 def _subgroups():
@@ -73,7 +107,7 @@ def _subgroups():
 
 def test_a_subgroup_has_a_topology_of_its_own(ranks):
     found = ranks(nodes=(0, 0, 0, 1, 1, 1)).run(_subgroups)
-    assert (found[0], found[4]) == ([True, False], [False])
+    assert (found[0], found[4]) == ([True, True], [False])
 
 
 def _crossing(nodes, numel):

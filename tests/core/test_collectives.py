@@ -28,7 +28,7 @@ from msamp._engine.channel import channel_for
 
 ALWAYS = Recipe(min_numel=0)
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-LAYOUTS = {"2": (0, 0), "3": (0, 0, 0), "4": (0, 0, 0, 0), "2x2": (0, 0, 1, 1)}
+LAYOUTS = {"2": (0, 0), "3": (0, 0, 0), "2x2": (0, 0, 1, 1), "3+1": (0, 0, 1, 0)}
 
 
 @pytest.fixture(scope="module", params=LAYOUTS)
@@ -56,6 +56,12 @@ def exact_sum(tensors):
     return torch.stack(tensors).double().sum(dim=0)
 
 
+def neighbours(group=None):
+    """For each rank: whether it is in this one's domain, which some other rank shares."""
+    topology = channel_for(group or dist.group.WORLD, torch.device("cpu")).topology()
+    return ((topology.domain_of == topology.domain) & topology.two_level).tolist()
+
+
 def check_all_six(group=None, dtype=torch.float32, share=2305, recipe=Recipe(), slack=1.0):
     members = dist.get_process_group_ranks(group or dist.group.WORLD)
     size, rank = len(members), dist.get_rank(group)
@@ -77,7 +83,9 @@ def check_all_six(group=None, dtype=torch.float32, share=2305, recipe=Recipe(), 
     for name, pieces in expected.items():
         assert error(out[name], torch.cat(pieces)) < ONE_ROUNDING * slack
         if recipe.rounding == "nearest":
-            assert_same_bits(out[name], torch.cat([on_the_wire(x, recipe) for x in pieces]))
+            exact = neighbours(group) if name == "all_to_all" else [False] * size
+            sent = [x if e else on_the_wire(x, recipe) for x, e in zip(pieces, exact, strict=False)]
+            assert_same_bits(out[name], torch.cat(sent))
     for name in ("all_reduce", "broadcast", "gather"):
         assert_replicated(out[name], group)
 
@@ -140,7 +148,8 @@ def _two_roundings():
     inputs = of_each_rank(10_001)
     x = inputs[dist.get_rank()].clone()
     md.all_reduce(x)
-    nodes = channel_for(dist.group.WORLD, x.device).topology().grid
+    domain_of = channel_for(dist.group.WORLD, x.device).topology().domain_of
+    nodes = [(domain_of == each).nonzero()[0] for each in range(domain_of.max() + 1)]
     assert_same_bits(
         x, on_the_wire(sum(on_the_wire(sum(inputs[r] for r in node)) for node in nodes))
     )
@@ -305,7 +314,9 @@ def _uneven():
     out = torch.empty_like(torch.cat(due))
     with small_chunks(20_000):
         md.all_to_all_single(out, torch.cat(sent), list(map(len, due)), list(map(len, sent)))
-    assert_same_bits(out, torch.cat([on_the_wire(x) if len(x) > 3 else x for x in due]))
+    exact = [near or len(x) <= 3 for x, near in zip(due, neighbours(), strict=True)]
+    sent = [x if is_exact else on_the_wire(x) for x, is_exact in zip(due, exact, strict=True)]
+    assert_same_bits(out, torch.cat(sent))
 
 
 def test_all_to_all_takes_uneven_splits(run):

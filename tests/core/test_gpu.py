@@ -240,7 +240,7 @@ def _captured(kind):
 def capturing(device):
     if device.type == "cuda":
         return torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="thread_local")
-    return mock.patch.object(backends, "_is_capturing", return_value=True)
+    return mock.patch.object(backends, "is_capturing", return_value=True)
 
 
 @each_device

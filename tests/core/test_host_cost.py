@@ -25,8 +25,8 @@ SOURCE = str(Path(msamp.__file__).parent)
 @pytest.mark.parametrize("ranks", [16, 64, 512])
 def test_a_llama_layer_takes_few_launches_and_no_sends_inside_a_node(ranks):
     expected = {
-        "FSDP2 gather": {"all_gather in rail", "all_gather in node_gathers"},
-        "FSDP2 reduce-scatter": {"reduce_scatter in node_sums", "all_to_all in rail"},
+        "FSDP2 gather": {"all_gather in rail", "all_gather in after_link"},
+        "FSDP2 reduce-scatter": {"reduce_scatter in before_link", "all_to_all in rail"},
     }
     expected["DDP bucket"] = set.union(*expected.values())
     with clusters.fake_group(ranks):

@@ -29,9 +29,10 @@ def test_the_link_carries_half_of_bf16s_bytes_as_stats_says():
         assert found["fp8"] == pytest.approx(found["stats"], rel=0.02)
 
 
-def test_little_over_a_byte_a_value_leaves_a_node_of_two_ranks():
-    found = behind_a_link("2x2", "-c", COUNT)
-    assert len(found) == 4
+@pytest.mark.parametrize(("layout", "ranks"), [("2x2", 4), ("3+2", 5)])
+def test_little_over_a_byte_a_value_leaves_a_node_of_several_ranks(layout, ranks):
+    found = behind_a_link(layout, "-c", COUNT)
+    assert len(found) == ranks
     assert largest(rank["fp8"] for rank in found) <= 1.1
 
 

@@ -1,5 +1,6 @@
 """The groups that the GPU's schedule makes for nodes and rails, and what NCCL would not survive."""
 
+import pickle
 from datetime import timedelta
 from unittest import mock
 
@@ -30,17 +31,30 @@ def _members_only():
     dist.new_group([0, 2])  # So that the members know different numbers of groups.
     group = dist.new_group(members)
     if dist.get_rank() in members:
-        known = len(c10d._world.pg_map)
         made = dict(subgroups := on_the_gpus_schedule(group))
         check_all_six(group)
         assert subgroups == made
-        assert [each.size() for each in made.values()] == [2, 2, 2]
-        assert len(c10d._world.pg_map) == known
+        rank, node = dist.get_rank(), members[:2] if dist.get_rank() < 3 else members[2:]
+        assert {name: dist.get_process_group_ranks(each) for name, each in made.items()} == {
+            "before_link": node,
+            "rail": [rank % 3, rank % 3 + 3],
+            "after_link": node,
+        }
     dist.barrier(dist.new_group())  # The user's next group still forms.
 
 
 def test_they_are_made_once_and_by_the_members_alone(ranks):
     ranks(nodes=(0, 0, 0, 1, 1), fresh=True).run(_members_only)
+
+
+def _recorded():
+    on_the_gpus_schedule(dist.new_group())
+    trace = pickle.loads(torch._C._distributed_c10d._dump_fr_trace())
+    return {entry["process_group"][0].split("-")[2] for entry in trace["entries"][-4:]}
+
+
+def test_torchs_flight_recorder_sees_their_calls(ranks):
+    assert ranks(nodes=TWO_BY_TWO).run(_recorded) == [{"before_link", "rail", "after_link"}] * 4
 
 
 def _time_outs():
@@ -60,22 +74,30 @@ def test_they_follow_the_groups_time_out(ranks):
     ranks(nodes=TWO_BY_TWO).run(_time_outs)
 
 
-def _ended(end, method):
+def _ended(end, method, whole_job):
     group = dist.new_group()
     subgroups = on_the_gpus_schedule(group)
+    ours, ended = list(subgroups.values()), []
     dist.barrier()
-    watched = {name: mock.Mock(wraps=each) for name, each in subgroups.items()}
-    subgroups.update(watched)
-    getattr(c10d, end)(group)
+
+    def note(ending):
+        ended.append((ending, group in c10d._world.pg_map))
+
+    with mock.patch.object(dist.ProcessGroup, method, note):
+        getattr(c10d, end)(None if whole_job else group)
     assert not subgroups
-    assert [each.method_calls for each in watched.values()] == [[getattr(mock.call, method)()]] * 3
+    assert not set(ours) & set(c10d._world.pg_map)
+    # For the whole job, torch's own loop ends them, which on NCCL is one call.
+    assert [in_torchs_loop for each, in_torchs_loop in ended if each in ours] == [whole_job] * 3
 
 
+@pytest.mark.parametrize("whole_job", [False, True])
 @pytest.mark.parametrize(
     ("end", "method"), [("destroy_process_group", "shutdown"), ("_abort_process_group", "abort")]
 )
-def test_they_end_as_the_group_does(ranks, end, method):
-    ranks(nodes=TWO_BY_TWO).run(_ended, end, method)
+def test_they_end_as_the_group_does(ranks, end, method, whole_job):
+    ranks(nodes=TWO_BY_TWO).run(_ended, end, method, whole_job)
+    ranks(nodes=TWO_BY_TWO, fresh=True)
 
 
 def _named_by_device():

@@ -44,6 +44,7 @@ class _Traffic:
         self._previous, self._next = index - 1, index + 1
         others = [each for each in (self._previous, self._next) if 0 <= each < stage.num_stages]
         self.neighbours = Neighbours(stage.group, self._codec, index, others, stage.device)
+        self._near = self.neighbours.why_exact
         self._arriving: dict[tuple[int, int], list[tuple[Tensor, Tensor]]] = {}
         self._exact: dict[int, str | None] = {}
         """Why this step's activations to or from a neighbour are exact."""
@@ -70,7 +71,7 @@ class _Traffic:
             if self._asks_for_the_mode(self._next, chunk):
                 self._exact[self._next] = None if self._stage.submod.training else EVAL_MODE
                 self.neighbours.tell_mode(self._next, not self._stage.submod.training)
-            self._encode(ours, chosen, self._exact.get(self._next))
+            self._encode(ours, chosen, self._exact.get(self._next) or self._near(self._next))
         return operations
 
     def _outputs(self, chunk: int) -> Any:
@@ -80,12 +81,12 @@ class _Traffic:
 
     def _send_gradients(self, stock: Any, chunk: int) -> list[P2POp]:
         operations: list[P2POp] = stock(chunk)
-        ours = self._with(self._previous, operations)
-        self._encode(ours, [True] * len(ours))
+        if ours := self._with(self._previous, operations):
+            self._encode(ours, [True] * len(ours), self._near(self._previous))
         return operations
 
     def _encode(
-        self, operations: list[P2POp], are_activations: list[bool], exact: str | None = None
+        self, operations: list[P2POp], are_activations: list[bool], exact: str | None
     ) -> None:
         for operation, is_activation in zip(operations, are_activations, strict=True):
             tensor = operation.tensor
@@ -109,7 +110,8 @@ class _Traffic:
             chosen = [each and not self._exact.get(other) for each in chosen]
         arriving = self._arriving[other, chunk] = []
         for operation, is_activation in zip(ours, chosen, strict=True):
-            if is_activation and not self._codec.why_exact(buffer := operation.tensor):
+            buffer = operation.tensor
+            if is_activation and not (self._near(other) or self._codec.why_exact(buffer)):
                 operation.tensor = self._codec.empty(buffer)
                 arriving.append((operation.tensor, buffer))
         return operations

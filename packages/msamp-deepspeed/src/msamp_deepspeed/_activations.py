@@ -95,18 +95,23 @@ class _Stage:
         """`chosen` says which of the floating tensors are activations. None: all."""
         choices = _lazily(chosen)
 
-        def why_exact(tensor: Tensor) -> str | None:
+        def why_exact(tensor: Tensor, stage: int) -> str | None:
             is_activation = tensor.is_floating_point() and (chosen is None or next(choices, False))
             if not self._module.training:  # The engine sets the mode of all stages.
                 return EVAL_MODE
-            return self._codec.why_exact(tensor) or (None if is_activation else "no activation")
+            near = self._neighbours.why_exact(self._ranks[stage])
+            return (
+                near
+                or self._codec.why_exact(tensor)
+                or (None if is_activation else "no activation")
+            )
 
         def send(stock: Any, tensor: Tensor, stage: int) -> None:
-            self._codec.count(tensor, reason := why_exact(tensor))
+            self._codec.count(tensor, reason := why_exact(tensor, stage))
             stock.send(tensor if reason else self._codec.encode(tensor), stage)
 
         def recv(stock: Any, tensor: Tensor, stage: int) -> None:
-            if why_exact(tensor):
+            if why_exact(tensor, stage):
                 stock.recv(tensor, stage)
             else:
                 stock.recv(payload := self._codec.empty(tensor), stage)

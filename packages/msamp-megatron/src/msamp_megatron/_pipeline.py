@@ -69,20 +69,28 @@ class _Stage:
         self.neighbours = Neighbours(group, self._codec, group.rank(), self._others, device)
 
     def confirm(self) -> None:
-        for other in self._others:
-            self.neighbours.confirm(other)
+        rank, size = self._group.rank(), self._group.size()
+        self._near = {
+            side: self.neighbours.why_exact((rank + step) % size)
+            for side, step in (("prev", -1), ("next", 1))
+        }
+        # An interleaved schedule receives from both sides in one shape, so all links must be alike.
+        if len(self._chunks) > 1:
+            far = torch.tensor(float(not all(self._near.values())), device=self._device)
+            torch.distributed.all_reduce(far, group=self._group)
+            self._near = dict.fromkeys(self._near) if far else self._near
 
     def communicate(self, stock: Any, config: Any, call: dict[str, Any]) -> Any:
         # With variable lengths the receiver learns the shape late, so only the width may count.
         dtype, shape = config.pipeline_dtype, call["tensor_shape"]
         width = shape[-1] if shape else config.hidden_size
         row = torch.empty(1, width, dtype=dtype, device="meta")
-        reason = self._exact or self._codec.why_exact(row, rows_vary=True)
-        for name in ("tensor_send_next", "tensor_send_prev"):
-            if (tensor := call[name]) is not None:
-                self._codec.count(tensor, reason)
+        both = self._exact or self._codec.why_exact(row, rows_vary=True)
+        for side, near in self._near.items():
+            if (tensor := call[name := f"tensor_send_{side}"]) is not None:
+                self._codec.count(tensor, reason := both or near)
                 call[name] = tensor if reason else self._payload(tensor, width, dtype)
-        if reason:
+        if both or self._near["prev" if call["recv_prev"] else "next"]:
             return stock(**call)
         if shape:
             call["tensor_shape"] = (*shape[:-1], self._codec.empty(row).shape[-1] // dtype.itemsize)

@@ -63,11 +63,11 @@ class Stub:
 
 
 @contextlib.contextmanager
-def fake_group(ranks: int) -> Iterator[None]:
-    """Be rank 1 of a default group on torch's "fake" back end, which sends nothing."""
+def fake_group(ranks: int, rank: int = 1) -> Iterator[None]:
+    """Be one rank of a default group on torch's "fake" back end, which sends nothing."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    dist.init_process_group("fake", store=FakeStore(), rank=1, world_size=ranks)
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
     try:
         yield
     finally:
@@ -79,8 +79,9 @@ def stub_out(per_node: int = 8, **parts: Any) -> Stub:
     stub, ranks = Stub(), dist.get_world_size()
     topology = Topology.of([rank // per_node for rank in range(ranks)], dist.get_rank())
     stubbed = {"tuning": settings.for_collectives(), "transport": stub, "kernels": stub}
+    stubbed["topology"] = topology
     assert dist.group.WORLD is not None
-    open_channel(dist.group.WORLD, torch.device("cpu"), topology=topology, **stubbed | parts)
+    open_channel(dist.group.WORLD, torch.device("cpu"), **stubbed | parts)
     return stub
 
 

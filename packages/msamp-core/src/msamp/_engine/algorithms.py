@@ -5,15 +5,16 @@ A reduction has two phases:
 1. Every rank encodes each owner's message and sends it there. The owner sums them in rank order.
 2. The owner encodes the sum once and sends it to all. Everyone decodes it, the owner too.
 
-On a two-level topology a message goes through its *relay*: the rank in each node on the owner's
-rail. In phase 1 the relay first gets its node's float32 sum, and in phase 2 it hands the payloads
-round its node. Either way a value is rounded twice at most.
+On a two-level topology a message goes through its *relay*: the rank in each domain on the owner's
+rail. In phase 1 the relay first gets its domain's float32 sum, and in phase 2 it hands the payloads
+round its domain. Either way a value is rounded twice at most.
 """
 
 from collections.abc import Iterator
 
 import numpy as np
 
+from msamp._engine import riders
 from msamp._engine.draft import Draft, Site, scratch
 from msamp._engine.gathering import Gathering
 from msamp._engine.layout import Pieces
@@ -24,15 +25,18 @@ from msamp._engine.topology import Topology
 from msamp._formats import Codec
 from msamp._kernels.segments import NONE
 
+_ALONE = Topology([0], 0)
+
 
 def all_reduce(
     pieces: Pieces, codec: Codec, site: Site, how: Reduction, dst: int | None = None
 ) -> Draft:
     """Reduce into the targets on every rank, or only on `dst`."""
     summing = Summing(pieces, codec, site, how)
-    topology, cutter = site.topology, summing.cutter()
+    topology, cutter = site.topology, summing.cutter(site.topology)
     if pieces.residual.any():  # An owner keeps the residual of its sums, in any bucket.
-        messages = cutter.by_owner(shared_out(summing.pieces, topology.size, codec))
+        shares = shared_out(summing.pieces, len(topology.on_rails), codec)
+        messages = cutter.by_owner(shares._replace(owner=topology.on_rails[shares.owner]))
     else:
         messages = cutter.evenly(summing.pieces)
     draft = Draft(site, messages.chunks)
@@ -62,7 +66,7 @@ def swap(pieces: Pieces, codec: Codec, site: Site, op: str) -> Draft:
     It sends the same bytes and gives the same bits, as long as rounding is to nearest.
     """
     draft, messages, placement = as_one_message(pieces, codec, site)
-    pair, size = site.topology.flattened(), placement.nbytes
+    pair, size = site.topology.flattened, placement.nbytes
     rows_at = draft.reserve(2 * size)
     own_at = rows_at + pair.rank * size
     draft.pack(messages, own_at + placement.at, codec)
@@ -88,26 +92,40 @@ def swap(pieces: Pieces, codec: Codec, site: Site, op: str) -> Draft:
 def reduce_scatter(pieces: Pieces, codec: Codec, site: Site, how: Reduction) -> Draft:
     """Reduce each piece into its owner's target. The sum is not rounded to FP8."""
     summing = Summing(pieces, codec, site, how)
-    messages = summing.cutter().by_owner(summing.pieces)
+    topology = summing.topology
+    messages = summing.cutter(topology).by_owner(riders.on_rails(summing.pieces, topology, codec))
     draft = Draft(site, messages.chunks)
-    summing.collect(draft, messages).reduce_to_targets()
+    rows = summing.collect(draft, messages)
+    if topology.has_riders:
+        rows.reduce_to_holders(messages, pieces)
+    else:
+        rows.reduce_to_targets()
     return draft
 
 
 def all_gather(pieces: Pieces, codec: Codec, site: Site, differences: bool = False) -> Draft:
     """Send each piece from its owner to the targets on every rank."""
     topology, spares = site.topology, site.tuning.collectives
-    cost = 1 + spares / topology.rails
-    messages = Cutter(codec, topology.size, site.tuning, cost).by_owner(pieces)
+    cost = 1 + spares / topology.rails + topology.has_riders / topology.domains
+    messages = Cutter(codec, topology, site.tuning, cost).by_owner(
+        riders.on_rails(pieces, topology, codec)
+    )
     draft = Draft(site, messages.chunks)
     gathering = Gathering(draft, messages, codec, site, differences)
-    draft.pack(messages, gathering.placement.at, codec, differences)
-    gathering.spread(draft.reserve(gathering.own_bytes * topology.nodes * spares))
+    if topology.has_riders:
+        handover = riders.Handover(messages, pieces, messages.segments.nbytes(codec), topology)
+        held_at = draft.reserve(handover.held_bytes)
+        draft.pack(messages, held_at + handover.in_held, codec, differences)
+        draft.add(handover.to_carriers(held_at, gathering.own_at))
+        draft.early_transfers = 2
+    else:
+        draft.pack(messages, gathering.placement.at, codec, differences)
+    gathering.spread(draft.reserve(gathering.own_bytes * topology.domains * spares))
     return draft
 
 
 def broadcast(pieces: Pieces, codec: Codec, site: Site, src: int) -> Draft:
-    """Send `src`'s pieces to the targets on every rank. The payload enters each node once."""
+    """Send `src`'s pieces to the targets on every rank. The payload enters each domain once."""
     draft, messages, placement = as_one_message(pieces, codec, site)
     sizes = placement.rail_bytes.tolist()
     draft.pack(messages, placement.at, codec)
@@ -128,8 +146,8 @@ def all_to_all(pieces: Pieces, codec: Codec, site: Site) -> Draft:
 
     Ranks do not know each other's sizes, so only the first chunk is one that all take part in.
     """
-    flat, outgoing = site.topology.flattened(), pieces.source_type != NONE
-    cutter = Cutter(codec, flat.size, site.tuning, cost=2)
+    flat, outgoing = site.topology.flattened, pieces.source_type != NONE
+    cutter = Cutter(codec, flat, site.tuning, cost=2)
     sent, received = cutter.by_pair(pieces.take(outgoing), pieces.take(~outgoing))
     out, back = (side.place(side.segments.nbytes(codec), flat) for side in (sent, received))
     draft = Draft(site, sent.chunks)
@@ -156,36 +174,38 @@ def all_to_all(pieces: Pieces, codec: Codec, site: Site) -> Draft:
 
 def as_one_message(pieces: Pieces, codec: Codec, site: Site) -> tuple[Draft, Messages, Placement]:
     """Start a draft whose chunks have all their segments end to end, at the scratch's start."""
-    messages = Cutter(codec, 1, site.tuning, cost=1).evenly(pieces)
-    placement = messages.place(messages.segments.nbytes(codec), Topology([[0]], 0))
+    messages = Cutter(codec, _ALONE, site.tuning, cost=1).evenly(pieces)
+    placement = messages.place(messages.segments.nbytes(codec), _ALONE)
     draft = Draft(site, messages.chunks)
     draft.reserve(placement.nbytes)
     return draft, messages, placement
 
 
 def _relay(nbytes: int, src: int, topology: Topology) -> Iterator[Transfer]:
-    """A broadcast by sends. `src` deals the payload out along its rail, whose ranks share it."""
-    home, rail = topology.place_of(src)
-    on_rail, whole = topology.rail == rail, scratch(0, nbytes)
-    others = [rank for rank in topology.own_rail.ranks if rank != src]
-    if not on_rail or not others:
+    """A broadcast by sends. `src` deals the payload out to a rank in each other domain.
+
+    Those share it among themselves, and then hand it round their domains.
+    """
+    home, whole = int(topology.domain_of[src]), scratch(0, nbytes)
+    relays = topology.grid[:, topology.seat_of[src] % topology.rails].tolist()
+    relays[home] = src
+    rail, others = Team("rail", relays, topology.domain), [*relays[:home], *relays[home + 1 :]]
+    relay = relays[topology.domain]
+    if relay != topology.rank or not others:
         yield from (IDLE, IDLE)
     else:
         edges = (nbytes * np.arange(len(others) + 1) // len(others)).tolist()
-        shares, nothing = np.diff(edges).tolist(), [0] * topology.nodes
+        shares, nothing = np.diff(edges).tolist(), [0] * topology.domains
         if topology.rank == src:
             dealt = [*shares[:home], 0, *shares[home:]]
-            yield from (
-                Transfer("exchange", topology.own_rail, whole, NOWHERE, dealt, nothing),
-                IDLE,
-            )
+            yield from (Transfer("exchange", rail, whole, NOWHERE, dealt, nothing), IDLE)
         else:
             team = Team("rail", others, others.index(topology.rank))
             own = scratch(edges[team.place], shares[team.place])
             due = [*nothing[:home], shares[team.place], *nothing[home + 1 :]]
-            yield Transfer("exchange", topology.own_rail, NOWHERE, own, nothing, due)
+            yield Transfer("exchange", rail, NOWHERE, own, nothing, due)
             yield Transfer("all_gather", team, own, whole, receive_sizes=shares)
     if topology.two_level:
-        sizes = [nbytes * (each == rail) for each in range(topology.rails)]
-        sent = whole if on_rail else NOWHERE
-        yield Transfer("all_gather", topology.node_for_gathers, sent, whole, receive_sizes=sizes)
+        sizes = [nbytes * (each == relay) for each in topology.after_link.ranks]
+        sent = whole if relay == topology.rank else NOWHERE
+        yield Transfer("all_gather", topology.after_link, sent, whole, receive_sizes=sizes)

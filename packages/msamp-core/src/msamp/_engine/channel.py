@@ -1,5 +1,6 @@
 """A channel: all that the engine keeps for one group on one device."""
 
+import functools
 import os
 import threading
 import weakref
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch.distributed import ProcessGroup
 
-from msamp._engine import nvlink, settings, torch_groups
+from msamp._engine import fast_links, settings, subgroups, torch_groups
 from msamp._engine.plan import PlanCache
 from msamp._engine.settings import Tuning
 from msamp._engine.steps import Team, Transfer
@@ -16,6 +17,7 @@ from msamp._engine.streamed import Streams, StreamScheduler
 from msamp._engine.threaded import ThreadScheduler
 from msamp._engine.topology import Introduction, Topology, digest, node_name
 from msamp._engine.transports import Collectives, Sends, Transport
+from msamp._kernels import backends
 from msamp._kernels.segments import bytes_of
 
 SWITCHED_OFF, NVLINKED = "MSAMP_COMPRESS=0", "one NVLink domain"
@@ -41,13 +43,14 @@ class Channel:
         kernels: Any = None,
     ) -> None:
         self.device, self.kernels, self.plans = device, kernels, PlanCache()
-        self._backend = torch_groups.backend_name(group, device)
+        self._can_subdivide = subgroups.can_subdivide(group, device)
+        self._uses_gpu_links = not torch_groups.goes_through_the_host(group, device)
         self._everyone, self._topology = (
             Team("everyone", range(group.size()), group.rank()),
             topology,
         )
         if tuning is None:
-            blocks = device.type == "cpu" and self._backend not in ("nccl", "fake")
+            blocks = device.type == "cpu" and torch_groups.backend_name(group, device) != "fake"
             tuning = settings.for_sends() if blocks else settings.for_collectives()
         self.tuning = tuning
         self.transport = transport or (Collectives if tuning.collectives else Sends)(group, device)
@@ -74,13 +77,24 @@ class Channel:
             self._topology = self._learn_topology()
         return self._topology
 
+    @functools.cached_property
+    def nvlink_domain(self) -> int:
+        """A number for the GPUs that this back end reaches by NVLink or xGMI, or zero."""
+        name = fast_links.domain(self.device) if self._uses_gpu_links else None
+        return digest(name) if name else 0
+
+    def why_exact_with(self, other_domain: int) -> str | None:
+        """Return why sends to and from a rank with that `nvlink_domain` are exact, or None."""
+        is_near = other_domain == self.nvlink_domain != 0
+        return NVLINKED if is_near and not settings.forced_compression() else None
+
     def _learn_topology(self) -> Topology:
         if self.tuning.collectives:
+            backends.refuse_capture("a group's first collective", self.device, "its set-up")
             torch_groups.refuse_coalescing("a group's first collective")
-        domain = nvlink.domain(self.device) if self._backend == "nccl" else None
         own = Introduction(
             node=digest(node_name()),
-            nvlink_domain=digest(domain) if domain else 0,
+            nvlink_domain=self.nvlink_domain,
             settings=digest(f"{settings.forced_compression()} {self.tuning}"),
             nonce=digest(os.urandom(16).hex()),
         )
@@ -97,9 +111,10 @@ class Channel:
                 f"group's ranks {odd} have other values than its rank 0"
             )
         self.transport.nonce = nonces[0]
-        if self.tuning.collectives and self._backend not in torch_groups.CAN_SUBDIVIDE:
-            nodes = everyone.ranks
-        return Topology.of(nodes, rank, nvlinked=len(set(domains)) == 1 and domains[0] != 0)
+        topology = Topology.of(nodes, rank, domains)
+        return (
+            topology if self._can_subdivide or not self.tuning.collectives else topology.flattened
+        )
 
 
 _lock = threading.Lock()

@@ -105,12 +105,11 @@ def _submit(
         raise ValueError(
             f"{call.name} expects its tensors on one device, but got {sorted(map(str, devices))}"
         )
-    backends.refuse_capture(call.name, device, "its tensors' addresses and its seeds")
-    channel = channel_for(group, device)
+    channel, captured = channel_for(group, device), backends.is_capturing(device)
     kernels = channel.kernels or backends.backend(device)  # Reports a missing library in time.
     signature = tuple([(tensor.dtype, tensor.numel()) for tensor in tensors])
     context = Context(signature, recipe, request.op, group.rank(), group.size(), call.width)
-    if settings.checks_calls():
+    if settings.checks_calls() and not captured:
         agreement.check(call.name, group, request, context)
     because = call.exact_because or channel.why_uncompressed()
     if because and call.if_uncompressed and not call.exact_because:
@@ -120,6 +119,9 @@ def _submit(
         plan = Plan(request, context, because)
         if request.recurs:
             channel.plans.put(key, plan)
+    if captured:
+        _check_capture(call, plan, device)
+        channel.topology()
     if call.of_activations and because is NVLINKED and plan.spares_values:
         _warn_of_exact_activations()
 
@@ -129,12 +131,24 @@ def _submit(
     seed = call.seed
     if seed is None or recipe.rounding == "nearest":
         seed = seeds.draw(recipe)
-    job = Job(group, plan, tensors, work, locate, call.kind, seed, call.before, after)
+    job = Job(group, plan, tensors, work, locate, call.kind, seed, call.before, after, captured)
     for index, tensor in job.originals.items():
         if index in plan.written:
             check_writable(call.name, tensor)
     job.temporaries += held
     channel.scheduler.submit(job, call.async_op, call.finishes_at_wait)
+
+
+def _check_capture(call: Call, plan: Plan, device: torch.device) -> None:
+    """A graph can hold a call whose tables are on the device already, and which draws no seed."""
+    if call.recipe.rounding == "stochastic" and plan.layout.pieces.are_rounded.any():
+        backends.refuse_capture(call.name, device, "the seed of its stochastic rounding")
+    if plan.chunks is None and not plan.is_dense:
+        remedy = "Make the same call once before the capture"
+        raise RuntimeError(
+            f"{call.name} cannot be planned while a CUDA graph is captured. "
+            + (remedy if plan.request.recurs else "With uneven splits, call it outside the graph")
+        )
 
 
 @functools.cache

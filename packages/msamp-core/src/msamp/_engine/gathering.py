@@ -19,15 +19,15 @@ class Gathering:
         topology, segments = site.topology, messages.segments
         self.placement = messages.place(segments.nbytes(codec), topology, site.tuning.collectives)
         draft.reserve_start(self.placement.nbytes)
-        self._sizes = self.placement.sizes[:, topology.rail]
-        self._rail_at = self.placement.rail_bytes * topology.rail
-        self.own_at = self._rail_at + self._sizes[:, : topology.node].sum(1)
-        self.own_bytes = self._sizes[:, topology.node]
+        self._sizes = self.placement.sizes[:, topology.seat]
+        self._rail_at = self.placement.rail_bytes * topology.seat
+        self.own_at = self._rail_at + self._sizes[:, : topology.domain].sum(1)
+        self.own_bytes = self._sizes[:, topology.domain]
         self._own_if_exact = segments.nbytes_if_exact[segments.owner == topology.rank].sum()
 
     def spread(self, spare_at: int) -> None:
         """Bring every owner's message to every rank, and unpack them."""
-        rail, nodes = self._topology.own_rail, self._topology.nodes
+        rail, domains = self._topology.own_rail, self._topology.domains
         self._draft.add(
             (
                 Transfer(
@@ -36,7 +36,7 @@ class Gathering:
                     scratch(own_at, sizes[rail.place]),
                     scratch(rail_at, sum(sizes)),
                     receive_sizes=sizes if min(sizes) < max(sizes) else None,
-                    spare=scratch(spare_at, sizes[rail.place] * nodes),
+                    spare=scratch(spare_at, sizes[rail.place] * domains),
                 )
                 if any(sizes)
                 else IDLE
@@ -44,32 +44,34 @@ class Gathering:
                     self.own_at, self._rail_at, self._sizes.tolist(), strict=True
                 )
             ),
-            if_exact=self._own_if_exact * (nodes - 1),
+            if_exact=self._own_if_exact * (domains - 1),
         )
-        self._finish(in_node=True)
+        self._finish(in_domain=True)
 
     def deliver(self, own_at: int, dst: int) -> None:
         """The same for `dst` alone. This rank's message is at `own_at`."""
         topology = self._topology
-        node, _ = topology.place_of(dst)
-        here, to_dst = topology.node == node, np.arange(topology.nodes) == node
+        home = topology.domain_of[dst]
+        here, to_dst = bool(topology.domain == home), np.arange(topology.domains) == home
         self._draft.add(
             (
                 Transfer(
                     "all_to_all",
                     topology.own_rail,
-                    scratch(own_at, sizes[topology.node]),
+                    scratch(own_at, sizes[topology.domain]),
                     scratch(rail_at, sizes.sum() * here),
-                    (to_dst * sizes[topology.node]).tolist(),
+                    (to_dst * sizes[topology.domain]).tolist(),
                     (sizes * here).tolist(),
                 )
+                if sizes.any()
+                else IDLE
                 for rail_at, sizes in zip(self._rail_at, self._sizes, strict=True)
             ),
             if_exact=self._own_if_exact * (not here),
         )
-        self._finish(in_node=here)
+        self._finish(in_domain=here)
 
-    def _finish(self, in_node: bool) -> None:
+    def _finish(self, in_domain: bool) -> None:
         topology, segments = self._topology, self._messages.segments
         if topology.two_level:
             relayed = segments.nbytes_if_exact[np.isin(segments.owner, topology.own_rail.ranks)]
@@ -77,14 +79,14 @@ class Gathering:
                 (
                     Transfer(
                         "all_gather",
-                        topology.node_for_gathers,
-                        scratch(part * topology.rail, part),
-                        scratch(0, part * topology.rails),
+                        topology.after_link,
+                        scratch(part * topology.seat, part),
+                        scratch(0, part * topology.seats),
                     )
-                    if in_node
-                    else IDLE._replace(team=topology.node_for_gathers)
+                    if in_domain
+                    else IDLE._replace(team=topology.after_link)
                     for part in self.placement.rail_bytes.tolist()
                 ),
-                if_exact=relayed.sum() * (topology.rails - 1) * in_node,
+                if_exact=relayed.sum() * (topology.seats - 1) * in_domain,
             )
         self._draft.unpack(self._messages, self.placement.at, self._codec, self._differences)

@@ -25,6 +25,7 @@ class Job:
         locate: Returns the site. The first time, that takes a transfer.
         before: Called before any value is read. It may wait for other ranks.
         after: Called once the results are in place.
+        captured: Whether it goes into a CUDA graph.
     """
 
     def __init__(
@@ -38,11 +39,12 @@ class Job:
         seed: int | None,
         before: Callable[[], object] | None,
         after: Callable[[], object] | None,
+        captured: bool,
     ) -> None:
         self.plan, self.work, self.group, self.kind = plan, work, group, kind
         self._locate, self.before, self._after = locate, before, after
-        self._sample = _stats.start_sample(kind)
-        self.seed = seed
+        self._sample = None if captured else _stats.start_sample(kind)
+        self.seed, self.captured = seed, captured
         self.tensors: list[Any] = [None] * FIRST_TENSOR + [*tensors]
         self.extents: list[overlaps.Extent] = []
         self.temporaries: list[Any] = [plan]
@@ -70,13 +72,17 @@ class Job:
                 copied |= {index: self.tensors[index] for index in written}
         return dict(sorted(copied.items()))
 
+    def compile(self) -> Site:
+        site = self._locate()
+        if self.plan.chunks is None:
+            self.plan.compile(site)
+        return site
+
     def begin(self) -> list[Chunk]:
         """Do all that comes before the first chunk, and return the chunks."""
-        plan, site = self.plan, self._locate()
+        plan, site = self.plan, self.compile()
         if self.before is not None:
             self.before()
-        if plan.chunks is None:
-            plan.compile(site)
         assert plan.chunks is not None
         for index, tensor in self.originals.items():
             self._use(

@@ -18,13 +18,16 @@ _PLAIN_GRANULE = 16
 
 
 class Placement(NamedTuple):
-    """Each chunk's messages in one buffer. It has an equal part for each rail, as NCCL needs."""
+    """Each chunk's messages in one buffer.
+
+    As NCCL needs, it has an equal part for each seat: a rail's messages, or nothing for a rider.
+    """
 
     at: Column
     """Where each segment is in the buffer."""
     in_message: Column
     sizes: Column
-    """Each message's size, by chunk, rail and node."""
+    """Each message's size, by chunk, seat and domain."""
     rail_bytes: Column
     """The size of a rail's part, by chunk."""
 
@@ -44,6 +47,9 @@ class Messages:
         )
         self.chunks, self._ranks = chunks, ranks
 
+    def with_segments(self, segments: Pieces) -> "Messages":
+        return Messages(segments, self.chunk, self.chunks, self._ranks)
+
     def place(self, nbytes: Column, topology: Topology, padded: bool = False) -> Placement:
         """Lay out segments of the given sizes.
 
@@ -56,12 +62,14 @@ class Messages:
         sizes = totals.reshape(self.chunks, -1)[:, rails]
         if padded:
             widest, needed = sizes.max(2, keepdims=True), sizes.sum(2, keepdims=True)
-            cheap = widest * topology.nodes - needed <= needed // 16 + (64 << 10)
+            cheap = widest * topology.domains - needed <= needed // 16 + (64 << 10)
             sizes = np.where(cheap, widest, sizes)
         rail_bytes = sizes.sum(2).max(1)
         starts = np.empty((self.chunks, self._ranks), np.int64)
         rail_starts = rail_bytes[:, None, None] * np.arange(topology.rails)[:, None]
         starts[:, rails] = rail_starts + sizes.cumsum(2) - sizes
+        if topology.seats > topology.rails:
+            sizes = np.pad(sizes, [(0, 0), (0, topology.seats - topology.rails), (0, 0)])
         return Placement(starts.ravel()[self._message] + in_message, in_message, sizes, rail_bytes)
 
 
@@ -69,22 +77,25 @@ class Cutter:
     """Cuts pieces into chunks.
 
     Args:
-        cost: The scratch of a chunk, as a multiple of its messages' size.
+        cost: The scratch of a chunk, as a multiple of its messages' size, if there are no riders.
     """
 
-    def __init__(self, codec: Codec, ranks: int, tuning: Tuning, cost: float) -> None:
-        self._codec, self._ranks, self._tapered = codec, ranks, not tuning.collectives
+    def __init__(self, codec: Codec, topology: Topology, tuning: Tuning, cost: float) -> None:
+        self._codec, self._tapered = codec, not tuning.collectives
+        self._ranks, self._owners = topology.size, topology.on_rails
+        shares = cost * topology.domains * topology.widest
         overshoot = max(codec.nbytes(codec.granule), _PLAIN_GRANULE * 16) + 4 * ALIGNMENT
-        self._message_bytes = max(int(tuning.lane_bytes / cost / ranks) - overshoot, overshoot)
+        self._message_bytes = max(int(tuning.lane_bytes / shares) - overshoot, overshoot)
 
     def evenly(self, pieces: Pieces) -> Messages:
-        """Give each rank an equal share of each chunk, whoever owned the pieces."""
-        nbytes, ranks = pieces.nbytes(self._codec), self._ranks
-        ends = self._edges(int(nbytes.sum()), self._message_bytes * ranks)
-        edges = ends[:-1, None] + np.diff(ends)[:, None] * np.arange(ranks) // ranks
+        """Give each rank on a rail an equal share of each chunk, whoever owned the pieces."""
+        nbytes, owners = pieces.nbytes(self._codec), len(self._owners)
+        ends = self._edges(int(nbytes.sum()), self._message_bytes * owners)
+        edges = ends[:-1, None] + np.diff(ends)[:, None] * np.arange(owners) // owners
         segments, interval = split(pieces, _starts(nbytes), edges.ravel(), self._codec)
-        chunk, owner = np.divmod(interval, ranks)
-        return Messages(segments._replace(owner=owner), chunk, len(edges), ranks)
+        chunk, owner = np.divmod(interval, owners)
+        segments = segments._replace(owner=self._owners[owner])
+        return Messages(segments, chunk, len(edges), self._ranks)
 
     def by_owner(self, pieces: Pieces) -> Messages:
         pieces, position, longest = self._lined_up(pieces)
@@ -153,6 +164,13 @@ def _from(pieces: Pieces, row: Column, first: Column) -> tuple[Pieces, Column]:
     kept = first < stop
     segments = pieces.take(row[kept])
     return segments._replace(first=segments.first + first[kept], numel=(stop - first)[kept]), kept
+
+
+def starts_in_runs(sizes: Column, run: Column) -> Column:
+    """Lay sizes end to end, and start anew wherever the sorted column `run` changes."""
+    starts = _starts(sizes)
+    within: Column = starts - starts[np.searchsorted(run, run)]
+    return within
 
 
 def _starts(sizes: Column) -> Column:

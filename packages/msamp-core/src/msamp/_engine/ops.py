@@ -1,5 +1,6 @@
 """Reduction operators, applied to the rows that a rank has received."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -87,12 +88,12 @@ def reduce_rows(rows: Tensor, op: str) -> Tensor:
     return total if divisor == 1 else total.div_(divisor)
 
 
-def average_factors(op: str, count: int) -> tuple[float, float]:
+def average_factors(op: str, count: float) -> tuple[float, float]:
     """Return what to multiply each of `count` terms by, and what to divide their sum by.
 
     The first is a power of two: it is exact, and keeps an average that fits from overflowing.
     """
     if op != "AVG":
         return 1.0, 1.0
-    shrink = 0.5 ** (count - 1).bit_length()
+    shrink = 0.5 ** (math.ceil(count) - 1).bit_length()
     return shrink, count * shrink

@@ -89,9 +89,14 @@ class Pipeline:
         """Wait for that transfer, and take its chunk to the following one."""
         self._run(self.flights.popleft())
 
-    @property
-    def is_on_the_link(self) -> bool:
-        """Whether every chunk has come as far as its long transfer."""
+    def run(self, only_to_the_link: bool = False) -> None:
+        """Take every chunk to its end, or only as far as its long transfer."""
+        self.start_chunks()
+        while self.flights and not (only_to_the_link and self._is_on_the_link()):
+            self.advance()
+            self.start_chunks()
+
+    def _is_on_the_link(self) -> bool:
         return not self.waiting and all(flight.early <= 0 for flight in self.flights)
 
     def _run(self, flight: _Flight) -> None:
@@ -108,8 +113,8 @@ class Pipeline:
                 if step.kind != "idle":
                     flight.works = self._post(step, scratch, flight.first)
                 flight.first, flight.early = False, flight.early - 1
-                # Taken in turn, all lanes would be inside the node at once, and the link idle.
-                self.flights.insert(1 if step.team.in_node else len(self.flights), flight)
+                # Taken in turn, all lanes would be inside the domain at once, and the link idle.
+                self.flights.insert(1 if step.team.in_domain else len(self.flights), flight)
                 return
             else:
                 step(scratch)  # type: ignore[operator]

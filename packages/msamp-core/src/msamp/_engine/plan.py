@@ -8,13 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from msamp._engine import algorithms, preludes, stock
+from msamp._engine import algorithms, preludes, slow_link, stock
 from msamp._engine.draft import Draft, Site
 from msamp._engine.layout import FLOAT32, ITEMSIZE, Context, Layout, Pieces, is_real
 from msamp._engine.ops import SUMS, ByTorch, Reducer
+from msamp._engine.slow_link import MORE_THAN_STOCK, TOLERATED_BYTES
 from msamp._engine.steps import Chunk
 from msamp._engine.summing import Reduction
 from msamp._kernels.segments import CODED, NONE, Kernel
+
+IN_DOMAIN = "inside a fast domain"
 
 
 class Request(NamedTuple):
@@ -44,23 +47,13 @@ class Plan:
     ) -> None:
         layout = request.describe(context, *request.arguments)
         self._stochastic = context.recipe.rounding == "stochastic"
-        pieces, reasons = layout.pieces, layout.reasons
-        spared = pieces.are_rounded & (uncompressed_because is not None)
-        self.spares_values = bool(spared.any())
-        if self.spares_values:
-            wire = np.where(spared, pieces.plain, pieces.wire)
-            pieces = pieces._replace(
-                wire=wire, reason=np.where(spared, len(reasons), pieces.reason)
-            )
-            reasons = [*reasons, uncompressed_because]
-        self.request, self.layout = request, layout._replace(pieces=pieces, reasons=reasons)
+        self.request, self.layout = request, layout
         self.is_uncompressed = uncompressed_because is not None
+        self.spares_values = self._leave_exact(self.is_uncompressed, uncompressed_because)
         self.is_dense = self.is_uncompressed and self._is_one_stock_call()
-
-        counted = (pieces.source_type != NONE) | (request.collective == "broadcast")
-        values = np.bincount(pieces.reason, pieces.numel * counted).tolist()
-        self.exact = {r: int(n) for r, n in zip(reasons, values, strict=False) if r and n}
-        """For `stats()`: how many of this rank's values travel exact, by reason."""
+        self.exceeds_stock = False
+        """Whether stock's collective runs since ours would send more. `compile` finds out."""
+        pieces = layout.pieces
         targets = pieces.take(pieces.target_type != NONE)
         written = np.concatenate([targets.target, targets.target_scales, pieces.residual])
         self.written = set(written[written > 0].tolist())
@@ -68,8 +61,13 @@ class Plan:
         self.chunks: list[Chunk] | None = None
 
     def compile(self, site: Site) -> None:
-        if self.is_uncompressed and site.topology.nvlinked:  # As one node it needs no sends.
-            site = site._replace(topology=site.topology.as_one_node())
+        if self.is_uncompressed and site.topology.nvlinked:  # As one domain it needs no sends.
+            site = site._replace(topology=site.topology.as_one_domain)
+        elif self.request.collective == "all_to_all":
+            self._spare_pairs(site)
+        elif not self.is_dense and self._sends_more_than_stock(site):
+            self.exceeds_stock = True
+            self._leave_exact(True, MORE_THAN_STOCK)
         drafts, codec = list(self._drafts(site)), self.layout.codec
         self.scratch_bytes = max((draft.scratch_bytes for draft in drafts), default=0)
         self.bytes_sent = sum(draft.bytes_sent for draft in drafts)
@@ -80,6 +78,14 @@ class Plan:
             self.find_amaxes = preludes.amax_kernel(own, codec, site, self.request.differences)
         self._site = site
         self.chunks = [Chunk(steps, d.early_transfers) for d in drafts for steps in d.steps]
+
+    @functools.cached_property
+    def exact(self) -> dict[str, int]:
+        """For `stats()`: how many of this rank's values travel exact, by reason."""
+        pieces, reasons, _, _ = self.layout
+        counted = (pieces.source_type != NONE) | (self.request.collective == "broadcast")
+        values = np.bincount(pieces.reason, pieces.numel * counted).tolist()
+        return {r: int(n) for r, n in zip(reasons, values, strict=False) if r and n}
 
     @functools.cached_property
     def sampler(self) -> preludes.Sampler | None:
@@ -102,6 +108,37 @@ class Plan:
             shares[reason or None] += count  # An empty reason is for values that are low-bit.
         total = shares.total()
         return {reason: count / total for reason, count in shares.items() if count}
+
+    def _leave_exact(self, where: Any, reason: str | None) -> bool:
+        """Round none of those pieces that need not be. Return whether there were any."""
+        pieces, reasons, _, _ = self.layout
+        if not (spared := pieces.are_rounded & where).any():
+            return False
+        pieces = pieces._replace(
+            wire=np.where(spared, pieces.plain, pieces.wire),
+            reason=np.where(spared, len(reasons), pieces.reason),
+        )
+        self.layout = self.layout._replace(pieces=pieces, reasons=[*reasons, reason])
+        return True
+
+    def _spare_pairs(self, site: Site) -> None:
+        """In an all-to-all only a transfer's two ends know it, so each piece is judged alone."""
+        (pieces, _, codec, _), domain_of = self.layout, site.topology.real_domain_of
+        if len(domain_of) > domain_of.max() + 1:
+            self._leave_exact(domain_of[pieces.owner] == domain_of[site.topology.rank], IN_DOMAIN)
+        excess = pieces.nbytes(codec) - pieces.nbytes_if_exact
+        self._leave_exact(excess > TOLERATED_BYTES / site.topology.size + 32, MORE_THAN_STOCK)
+
+    def _sends_more_than_stock(self, site: Site) -> bool:
+        """Stock has nothing that reduces codes, and its other operators give other results."""
+        request, (pieces, _, codec, _) = self.request, self.layout
+        if request.op is not None:
+            is_summed = request.op in SUMS and not request.reducer and not self.is_uncompressed
+            pieces = pieces.take(is_real(pieces.plain) & is_summed)
+        if not len(pieces.numel):
+            return False
+        call = request.collective, pieces, codec, site, request.root
+        return slow_link.of_ours(*call) > slow_link.of_stock(*call) + TOLERATED_BYTES
 
     def _is_one_stock_call(self) -> bool:
         pieces, request = self.layout.pieces, self.request
@@ -129,20 +166,29 @@ class Plan:
             yield algorithms.all_to_all(pieces, codec, site)
         elif request.op is not None:
             for family, how in _families(pieces, request.op, request.reducer):
-                yield self._reduction(family, how, site)
+                yield from self._reductions(family, how, site)
         elif len(pieces.numel) and request.root is not None:
             yield algorithms.broadcast(pieces, codec, site, request.root)
         elif len(pieces.numel):
-            yield algorithms.all_gather(pieces, codec, site, request.differences)
+            gather = stock.all_gather if self.exceeds_stock else algorithms.all_gather
+            yield gather(pieces, codec, site, request.differences)
 
-    def _reduction(self, pieces: Pieces, how: Reduction, site: Site) -> Draft:
-        scatters, codec = self.request.collective == "reduce_scatter", self.layout.codec
-        if self.is_uncompressed and how.reducer is None:
-            if not self._sums_as_it_is(pieces):
-                pieces = pieces._replace(wire=np.full_like(pieces.wire, FLOAT32))
-            reduce = stock.reduce_scatter if scatters else stock.all_reduce
-            return reduce(pieces, codec, site, how.op)
-        if scatters:
+    def _reductions(self, pieces: Pieces, how: Reduction, site: Site) -> Iterator[Draft]:
+        if how.reducer or not (self.is_uncompressed or self.exceeds_stock):
+            yield self._our_reduction(pieces, how, site)
+            return
+        if not (self.exceeds_stock or self._sums_as_it_is(pieces)):
+            pieces = pieces._replace(wire=np.full_like(pieces.wire, FLOAT32))
+        for type in np.unique(pieces.wire).tolist():
+            call = pieces.take(pieces.wire == type), self.layout.codec, site, how.op
+            if self.request.collective == "reduce_scatter":
+                yield stock.reduce_scatter(*call)
+            else:
+                yield stock.all_reduce(*call, self.request.root)
+
+    def _our_reduction(self, pieces: Pieces, how: Reduction, site: Site) -> Draft:
+        codec = self.layout.codec
+        if self.request.collective == "reduce_scatter":
             return algorithms.reduce_scatter(pieces, codec, site, how)
         plain_sum = how.reducer is None and self.request.root is None and not self._stochastic
         if plain_sum and algorithms.suits_a_swap(pieces, codec, site):

@@ -18,7 +18,7 @@ class Team(NamedTuple):
     ranks: Sequence[int]
     place: int
     """This rank's index in `ranks`."""
-    in_node: bool = False
+    in_domain: bool = False
 
 
 NOWHERE = Region(SCRATCH, 0, 0)
@@ -53,6 +53,8 @@ class Transfer(NamedTuple):
             return sent * (size - 1)
         if self.kind == "broadcast":
             return sent if place != (self.root - 1) % size else 0
+        if self.kind == "reduce":
+            return sent if place != self.root else 0
         return sent * (size - 1) * (2 if self.kind == "all_reduce" else 1) // size
 
 

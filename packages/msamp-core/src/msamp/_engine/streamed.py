@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
+from torch.futures import Future
 
 from msamp._engine import overlaps, torch_groups
 from msamp._engine.job import Job
@@ -24,35 +25,36 @@ class Streams:
     """A device's streams. Those of a CPU do nothing, and each step then blocks."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self._module: Any = torch.cuda if device.type == "cuda" else torch.cpu
+        self.device, self._on_gpu = device, device.type == "cuda"
+        self._module: Any = torch.cuda if self._on_gpu else torch.cpu
 
     def new(self) -> Any:
         # High priority, or our small kernels would queue behind the matmuls that they overlap.
-        return self._module.Stream(priority=-1, **self._where())
+        return self._module.Stream(self.device, priority=-1) if self._on_gpu else self.current()
 
     def event(self) -> Any:
         return self._module.Event()
+
+    def future(self) -> Future[Any]:
+        """Return a future that makes its user's stream wait for the one that has completed it."""
+        return Future(devices=[self.device] * self._on_gpu)
 
     def current(self) -> Any:
         return self._module.current_stream(self.device)
 
     def use(self, stream: Any) -> None:
-        if self._module is torch.cuda:
-            torch.cuda.set_stream(stream)
+        if self._on_gpu:
+            self._module.set_stream(stream)
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[Any]:
         """Yield the current stream, and make it and the current device current again afterwards."""
         caller = self.current()
-        with torch.cuda.device(self.device) if self._where() else contextlib.nullcontext():
+        with self._module.device(self.device) if self._on_gpu else contextlib.nullcontext():
             try:
                 yield caller
             finally:
                 self.use(caller)
-
-    def _where(self) -> dict[str, torch.device]:
-        return {"device": self.device} if self._module is torch.cuda else {}
 
 
 class _StreamLane(Lane):
@@ -83,8 +85,10 @@ class StreamScheduler:
     """A job may overlap this many before it."""
 
     def __init__(self, transport: Transport, tuning: Tuning, streams: Streams) -> None:
-        self._transport, self._streams = transport, streams
-        self._entry, self._exit = streams.new(), streams.new()
+        self._transport, self._streams, self._tuning = transport, streams, tuning
+        self._entry, self._exit, self._for_graphs = streams.new(), streams.new(), streams.new()
+        self._in_graphs: list[Any] = []
+        """What graphs use. Nothing tells when one is gone."""
         self._idle: deque[Lane] = deque(
             _StreamLane(streams, tuning.lane_bytes, self._entry, self._exit)
             for _ in range(tuning.lanes)
@@ -102,9 +106,12 @@ class StreamScheduler:
         """
         torch_groups.refuse_coalescing(job.work.name)
         with self._lock, self._streams.restored() as caller, torch.inference_mode():
-            self._complete()
             if self._error is not None:
                 raise broken_by(self._error)
+            if job.captured:
+                self._capture(job, caller)
+                return
+            self._complete()
             with self._fatal(job):
                 self._unfinished = self._begin(job, caller)
             job.work.before_waiting = self._flush
@@ -113,6 +120,23 @@ class StreamScheduler:
 
     def close(self) -> None:
         """There is no thread to end."""
+
+    def _capture(self, job: Job, caller: Any) -> None:
+        """A graph may be replayed at any time, so it shares no scratch and no event with others.
+
+        One stream serves all lanes. Their transfers still overlap the kernels.
+        """
+        streams, stream, (lanes, lane_bytes, _) = self._streams, self._for_graphs, self._tuning
+        with self._fatal(job):
+            stream.wait_stream(caller)
+            streams.use(stream)
+            idle = deque(Lane(streams.device, lane_bytes) for _ in range(lanes))
+            Pipeline(job, self._transport, idle).run()
+            job.end()
+            (done := streams.event()).record(stream)
+        self._in_graphs.append([job.temporaries, job.tensors, job.originals])
+        job.work.on_streams(streams, stream, [job.tensors, job.originals])
+        job.work.finish(done=done)
 
     def _begin(self, job: Job, caller: Any) -> Pipeline:
         queued = self._queued
@@ -140,12 +164,9 @@ class StreamScheduler:
             return
         job = pipeline.job
         with self._fatal(job):
-            pipeline.start_chunks()
-            while pipeline.flights:
-                if partly and pipeline.is_on_the_link:
-                    return
-                pipeline.advance()
-                pipeline.start_chunks()
+            pipeline.run(partly)
+            if pipeline.flights:
+                return
             self._unfinished = None
             self._exit.wait_stream(self._entry)
             self._streams.use(self._exit)

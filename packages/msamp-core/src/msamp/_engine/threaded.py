@@ -14,6 +14,12 @@ from msamp._engine.transports import Transport
 from msamp._engine.work import Work, broken_by
 
 
+def _may_wait(job: Job) -> bool:
+    """Return whether starting a job can wait for other ranks, as making stock's group does."""
+    job.compile()
+    return job.plan.is_uncompressed or job.plan.exceeds_stock or job.before is not None
+
+
 class ThreadScheduler:
     """Runs a group's jobs in the order in which they were submitted.
 
@@ -130,8 +136,7 @@ class ThreadScheduler:
         if started:
             started[-1].start_chunks()
         while queued and self._idle:
-            # Both may wait: the first to make its group.
-            if started and (queued[0].plan.is_uncompressed or queued[0].before):
+            if started and _may_wait(queued[0]):
                 return
             if any(overlaps.collide(queued[0].extents, each.job.extents) for each in started):
                 return

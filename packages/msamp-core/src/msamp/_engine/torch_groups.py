@@ -12,8 +12,6 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 from torch.distributed import distributed_c10d as c10d
 
-CAN_SUBDIVIDE = ("gloo", "nccl")
-
 
 def backend_name(group: ProcessGroup, device: torch.device) -> str:
     """Return the name of what serves `device`. `dist.get_backend` may say "cuda:gloo"."""
@@ -23,46 +21,26 @@ def backend_name(group: ProcessGroup, device: torch.device) -> str:
         return group.name().lower()
 
 
+def goes_through_the_host(group: ProcessGroup, device: torch.device) -> bool:
+    """Return whether the back end copies a GPU's tensors to the host, and so never uses NVLink.
+
+    Only Gloo does. Asking this way round is right for each name that NCCL and RCCL go by.
+    """
+    return backend_name(group, device) == "gloo"
+
+
 def global_ranks(group: ProcessGroup) -> tuple[int, ...]:
     """A group that torch.distributed has not made knows only its own numbers."""
     return tuple(c10d._world.pg_group_ranks.get(group) or range(group.size()))
 
 
 def timeout_of(group: ProcessGroup, device: torch.device) -> timedelta:
-    return _backend(group, device).options._timeout  # type: ignore[no-any-return]
+    return backend_of(group, device).options._timeout  # type: ignore[no-any-return]
 
 
 def set_timeout(group: ProcessGroup, device: torch.device, timeout: timedelta) -> None:
-    _backend(group, device)._set_default_timeout(timeout)
-
-
-def subgroup(
-    group: ProcessGroup, device: torch.device, name: str, ranks: Sequence[int], place: int
-) -> ProcessGroup:
-    """Return a new group of those of `group`'s ranks, with its back end and time-out.
-
-    Only they call this. `dist.new_group` needs all ranks of the job, or else that its members know
-    equally many groups, and it would change that number for the user's own calls.
-    """
-    store = dist.PrefixStore(f"{name}/", group.get_group_store())
-    parent, size = _backend(group, device), len(ranks)
-    known = parent.options.global_ranks_in_group or range(group.size())
-    if backend_name(group, device) == "nccl":
-        kind, options = ProcessGroup.BackendType.NCCL, c10d.ProcessGroupNCCL.Options(True)
-    else:
-        kind, options = ProcessGroup.BackendType.GLOO, c10d.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-        options._devices, options._threads = parent.options._devices, 2
-    options._timeout = parent.options._timeout
-    options.global_ranks_in_group = [known[rank] for rank in ranks]
-    options.group_name = c10d.GroupName(name) if hasattr(c10d, "GroupName") else name  # type: ignore[assignment]
-    made = ProcessGroup(store, place, size)
-    made._set_default_backend(kind)
-    made._register_backend(
-        torch.device(device.type), kind, type(parent)(store, place, size, options)
-    )
-    made._set_group_name(options.group_name)
-    made._set_group_desc("msamp")
-    return made
+    backend = backend_of(group, device)
+    (getattr(backend, "set_timeout", None) or backend._set_default_timeout)(timeout)
 
 
 def when_ended(group: ProcessGroup, end: Callable[[bool], None]) -> None:
@@ -85,18 +63,32 @@ def when_ended(group: ProcessGroup, end: Callable[[bool], None]) -> None:
     finalizers = [weakref.finalize(owner, notice) for owner in owners]
 
 
-def hang_up(group: ProcessGroup, device: torch.device, unused_tag: int) -> None:
-    """Close the group's connections, so that ranks who wait for this one raise at once."""
-    if backend_name(group, device) != "gloo":
-        group.abort()
+def hang_up(groups: Sequence[ProcessGroup], device: torch.device, unused_tag: int) -> None:
+    """Close the groups' connections, so that ranks who wait for this one raise at once."""
+    if backend_name(groups[0], device) != "gloo":
+        abort_together(groups, device)
         return
     # Gloo has no call for that, but does it when a receive times out.
-    for peer in set(range(group.size())) - {group.rank()}:
-        with contextlib.suppress(RuntimeError):
-            never_sent = _backend(group, device).recv(
-                [torch.empty(1, device="cpu")], peer, unused_tag
-            )
-            never_sent.wait(timedelta(milliseconds=1))
+    for group in groups:
+        for peer in set(range(group.size())) - {group.rank()}:
+            with contextlib.suppress(RuntimeError):
+                never_sent = backend_of(group, device).recv(
+                    [torch.empty(1, device="cpu")], peer, unused_tag
+                )
+                never_sent.wait(timedelta(milliseconds=1))
+
+
+def abort_together(groups: Sequence[ProcessGroup], device: torch.device) -> None:
+    """Abort in one call of NCCL's, as torch does. One alone could wait for another's kernel."""
+    with contextlib.ExitStack() as stack:
+        backend: Any = backend_of(groups[0], device) if groups else None
+        if hasattr(backend, "_group_start"):  # Up to torch 2.14.
+            backend._group_start()
+            stack.callback(backend._group_end)
+        elif getattr(backend, "supports_coalescing", False):
+            stack.enter_context(dist._coalescing_manager(groups[0], device))
+        for group in groups:
+            group.abort()
 
 
 def refuse_coalescing(name: str) -> None:
@@ -121,6 +113,6 @@ def is_called_by(function: str) -> bool:
     return frame is not None
 
 
-def _backend(group: ProcessGroup, device: torch.device) -> Any:
+def backend_of(group: ProcessGroup, device: torch.device) -> Any:
     backend = group._get_backend(device)
     return getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it.

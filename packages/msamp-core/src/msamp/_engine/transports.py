@@ -10,11 +10,17 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp
 
-from msamp._engine import torch_groups
+from msamp._engine import subgroups, torch_groups
 from msamp._engine.steps import Team, Transfer
 
 _TAG = 0x4D53_4650
 """With the next two. They keep our messages apart from the user's on Gloo."""
+
+_OPTIONS = {
+    "all_reduce": dist.AllreduceOptions,
+    "reduce": dist.ReduceOptions,
+    "reduce_scatter": dist.ReduceScatterOptions,
+}
 
 
 class Transport(Protocol):
@@ -38,9 +44,6 @@ class Transport(Protocol):
 
 class Collectives:
     """Makes each transfer with one of the back end's collectives, on a group of its team."""
-
-    _shares_the_group = True
-    """Whether transfers among all ranks use the user's group, in order with the user's own."""
 
     def __init__(self, group: ProcessGroup, device: torch.device) -> None:
         self._group, self._device = weakref.ref(group), device
@@ -72,14 +75,15 @@ class Collectives:
             options: Any = dist.BroadcastOptions()
             options.rootRank = transfer.root
             return [group.broadcast([received], options)]
-        if kind in ("reduce_scatter", "all_reduce"):
-            options = (
-                dist.AllreduceOptions() if kind == "all_reduce" else dist.ReduceScatterOptions()
-            )
+        if kind in _OPTIONS:
+            options = _OPTIONS[kind]()
             options.reduceOp = getattr(ReduceOp, transfer.op)
             received = received.view(transfer.dtype)
             if kind == "all_reduce":
                 return [group.allreduce([received], options)]
+            if kind == "reduce":
+                options.rootRank = transfer.root
+                return [group.reduce([received], options)]
             reduce_scatter = _method(group, "reduce_scatter_single", "_reduce_scatter_base")
             return [reduce_scatter(received, sent.view(transfer.dtype), options)]
         send_sizes = transfer.send_sizes or []
@@ -92,18 +96,17 @@ class Collectives:
         return [all_to_all(received, sent, *sizes, dist.AllToAllOptions())]
 
     def abort(self) -> None:
-        for group in (*self._subgroups.values(), self.group):
-            torch_groups.hang_up(group, self._device, _TAG + 1)
+        torch_groups.hang_up([self.group, *self._subgroups.values()], self._device, _TAG + 1)
 
     def close(self, aborted: bool) -> None:
         # In the same order on all ranks, since some versions of NCCL make a collective of it.
-        for _, group in sorted(self._subgroups.items()):
-            group.abort() if aborted else group.shutdown()
+        groups = [group for _, group in sorted(self._subgroups.items())]
+        subgroups.end(groups, self._device, aborted)
         self._subgroups.clear()
 
     def _group_of(self, team: Team, check_timeout: bool) -> ProcessGroup:
         group = self.group
-        if len(team.ranks) == self._size and self._shares_the_group:
+        if self._uses_the_group(team):
             return group
         if (
             check_timeout
@@ -114,16 +117,21 @@ class Collectives:
                 torch_groups.set_timeout(each, self._device, timeout)
         if team.name not in self._subgroups:
             name = f"msamp-{self.nonce:x}-{team.name}-{team.ranks[0]}"
-            self._subgroups[team.name] = torch_groups.subgroup(
-                group, self._device, name, team.ranks, team.place
-            )
+            self._subgroups[team.name] = self._new_group(name, team)
         return self._subgroups[team.name]
+
+    def _uses_the_group(self, team: Team) -> bool:
+        """Transfers among all ranks go on the user's group, in order with the user's own."""
+        return len(team.ranks) == self._size
+
+    def _new_group(self, name: str, team: Team) -> ProcessGroup:
+        return subgroups.make(self.group, self._device, name, team.ranks, team.place)
 
     def _exchange(
         self, group: ProcessGroup, transfer: Transfer, sent: Tensor, received: Tensor
     ) -> Sequence[Any]:
         # Gloo sends only host memory.
-        on_host = sent.is_cuda and torch_groups.backend_name(group, self._device) == "gloo"
+        on_host = sent.is_cuda and torch_groups.goes_through_the_host(group, self._device)
         arriving = torch.empty_like(received, device="cpu") if on_host else received
         sends, receives = _messages(transfer, sent.cpu() if on_host else sent, arriving)
         operations = [
@@ -147,8 +155,6 @@ class Sends(Collectives):
     calls of their own.
     """
 
-    _shares_the_group = False
-
     def post(
         self, transfer: Transfer, sent: Tensor, received: Tensor, scratch: Tensor, first: bool
     ) -> Sequence[Any]:
@@ -161,6 +167,12 @@ class Sends(Collectives):
         tag = _TAG if first else _TAG + 2
         works: list[Any] = [group.recv([buffer], peer, tag) for peer, buffer in receives]
         return works + [group.send([buffer], peer, tag) for peer, buffer in sends]
+
+    def _uses_the_group(self, team: Team) -> bool:
+        return False
+
+    def _new_group(self, name: str, team: Team) -> ProcessGroup:
+        return subgroups.twin(self.group, self._device, name)
 
 
 Messages = list[tuple[int, Tensor]]

@@ -79,8 +79,7 @@ class Work(dist.Work):
         with self._lock:
             if self._future is not None:
                 return self._future
-            on_gpu = self._streams is not None and self._streams.device.type == "cuda"
-            self._future = Future(devices=[self._streams.device] if on_gpu else None)
+            self._future = Future() if self._streams is None else self._streams.future()
             finished = self.is_finished
         if finished:
             self._complete(self._future)

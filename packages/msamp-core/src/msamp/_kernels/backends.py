@@ -48,14 +48,14 @@ def _has_triton(device: torch.device) -> bool:
 
 def refuse_capture(name: str, device: torch.device, frozen: str) -> None:
     """Raise if a CUDA graph is being captured. Its replays would all use the same `frozen`."""
-    if _is_capturing(device):
+    if is_capturing(device):
         raise RuntimeError(
             f"{name} cannot be captured in a CUDA graph, which would freeze {frozen}. "
             "Call it outside the graph"
         )
 
 
-def _is_capturing(device: torch.device) -> bool:
+def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from msamp._engine import torch_groups
+from msamp._engine.channel import channel_for
 from msamp.distributed._call import real_group
 from msamp.distributed._rows import RowCodec
 
@@ -48,7 +49,9 @@ class Neighbours:
         self._codec, self._own, self._unheard = codec, own, set(others)
         # Several pipelines may share a group. They pair up in the order they were switched on.
         self._pipelines = {o: self._mailbox.count(f"pipelines {own} {o}") for o in self._unheard}
+        self._channel = channel_for(real_group(group), device)
         self._unlike: dict[int, str] = {}
+        self._exact: dict[int, str | None] = {}
         self._choices: dict[str, list[bool]] = {}
         self._told, self._heard = Counter[int](), Counter[int]()
         _unannounced.add(self)
@@ -59,21 +62,29 @@ class Neighbours:
             # All of this process's stages at once: the next one to run may be waited for already.
             while _unannounced:
                 stage = _unannounced.pop()
+                note = json.dumps([repr(stage._codec), stage._channel.nvlink_domain])
                 for each in stage._unheard:
-                    stage._mailbox.put(stage._key(stage._own, each, "codec"), repr(stage._codec))
-            self._unlike[other] = self._mailbox.take(
+                    stage._mailbox.put(stage._key(stage._own, each, "codec"), note)
+            note = self._mailbox.take(
                 self._key(other, self._own, "codec"),
                 f"pipeline stage {self._own} compresses its traffic, but stage {other} has not "
                 "confirmed that it does. Switch it on for every stage, equally often",
             )
             self._unheard.remove(other)
-            if self._unlike[other] == repr(self._codec):
-                del self._unlike[other]
+            codec, domain = json.loads(note)
+            self._exact[other] = self._channel.why_exact_with(domain)
+            if codec != repr(self._codec):
+                self._unlike[other] = codec
         if other in self._unlike:
             raise ValueError(
                 f"pipeline stages need the same recipe, but stage {self._own} has {self._codec} "
                 f"and stage {other} has {self._unlike[other]}"
             )
+
+    def why_exact(self, other: int) -> str | None:
+        """Return why nothing is rounded between this stage and `other`, or None."""
+        self.confirm(other)
+        return self._exact[other]
 
     def choose(self, other: int, outputs: Sequence[Tensor], trains: bool) -> list[bool]:
         """Return which of the outputs for stage `other` are activations, and tell it.
@@ -121,7 +132,7 @@ class Neighbours:
 
 
 class Mailbox:
-    """Notes between the ranks of a group. Each is read once."""
+    """Notes between the ranks of a group."""
 
     def __init__(self, group: ProcessGroup, device: torch.device) -> None:
         self._store = dist.PrefixStore("msamp-notes/", group.get_group_store())
@@ -138,13 +149,16 @@ class Mailbox:
         return bool(self._store.check([key]))
 
     def take(self, key: str, if_late: str) -> str:
+        text = self.read(key, if_late)
+        self._store.delete_key(key)
+        return text
+
+    def read(self, key: str, if_late: str) -> str:
         try:
             self._store.wait([key], self._timeout)
         except RuntimeError as error:
             raise dist.DistBackendError(f"after {self._timeout}, {if_late}") from error
-        text = self._store.get(key).decode()
-        self._store.delete_key(key)
-        return text
+        return self._store.get(key).decode()
 
     def withdraw(self, key: str) -> None:
         self._store.delete_key(key)

@@ -18,6 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from msamp._kernels.backends import is_capturing
 from msamp.distributed._fingerprint import fingerprint, in_memory_order
 
 
@@ -78,6 +79,8 @@ class RunningSums:
             own += fingerprint(copies.values()) * self._intact
         bounds = torch.stack([own, ~own])
         work = dist.all_reduce(bounds, dist.ReduceOp.MAX, group, async_op=True)
+        if is_capturing(device):  # A graph must wait for all that it starts.
+            work.wait()
         self._agreed, unchecked = copies, list(copies.values())
 
         def check() -> None:

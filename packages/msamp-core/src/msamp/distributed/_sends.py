@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup, Work
 
 from msamp._engine import settings, torch_groups
+from msamp._engine.channel import channel_for
 from msamp._engine.entry import check_tensors, check_writable
 from msamp._engine.guards import collective
 from msamp._formats import Recipe
@@ -21,6 +22,8 @@ from msamp.distributed._rows import Following, RowCodec
 
 _checked: weakref.WeakKeyDictionary[ProcessGroup, Counter[str]] = weakref.WeakKeyDictionary()
 """How many messages have been checked, for each sender, receiver and tag."""
+_domains: weakref.WeakKeyDictionary[ProcessGroup, dict[int, int]] = weakref.WeakKeyDictionary()
+"""The NVLink domain of each rank that this one has had to do with."""
 
 
 @collective
@@ -100,7 +103,7 @@ def _prepare(operation: dist.P2POp, recipe: Recipe) -> tuple[dist.P2POp, _Step, 
     wire = dist.P2POp(
         operation.op, tensor, operation.peer, real_group(operation.group), operation.tag
     )
-    reason = codec.why_exact(tensor)
+    reason = codec.why_exact(tensor) or _why_exact_with(wire)
     before = _check(wire, reason, codec) if settings.checks_calls() else _all([])
     if sends:
         codec.count(tensor, reason)
@@ -113,6 +116,20 @@ def _prepare(operation: dist.P2POp, recipe: Recipe) -> tuple[dist.P2POp, _Step, 
         wire.tensor = tensor.new_empty(tensor.shape)
         return wire, lambda: tensor.detach().copy_(wire.tensor), before
     return wire, _all([]), before
+
+
+def _why_exact_with(operation: dist.P2POp) -> str | None:
+    """The first time, a GPU waits for the other end to name its domain, as NCCL's send does."""
+    group, device = real_group(operation.group), operation.tensor.device
+    if torch_groups.goes_through_the_host(group, device):
+        return None
+    channel, known = channel_for(group, device), _domains.setdefault(group, {})
+    if (peer := operation.group_peer) not in known:
+        mailbox = Mailbox(group, device)
+        mailbox.put(f"domain {group.rank()}", str(channel.nvlink_domain))
+        late = f"rank {operation.peer} has made no send or receive of msamp.distributed's"
+        known[peer] = int(mailbox.read(f"domain {peer}", late))
+    return channel.why_exact_with(known[peer])
 
 
 def _check(operation: dist.P2POp, exact_because: str | None, codec: RowCodec) -> _Step:

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from msamp._formats import ALIGNMENT
-from msamp._kernels import reference, segments
+from msamp._kernels import backends, reference, segments
 from msamp._kernels.gpu.blocks import (
     CEILING_BITS,
     E2M1,
@@ -54,7 +54,13 @@ class Bound(NamedTuple):
 
 
 def bind(tensors: Sequence[Tensor | None], device: torch.device) -> Bound:
-    return Bound(tensors, _upload(np.array(segments.addresses_of(tensors), np.int64), device))
+    addresses = segments.addresses_of(tensors)
+    if backends.is_capturing(
+        device
+    ):  # A captured copy would read the host's memory at each replay.
+        filled = [torch.full((), each, dtype=torch.int64, device=device) for each in addresses]
+        return Bound(tensors, torch.stack(filled))
+    return Bound(tensors, _upload(np.array(addresses, np.int64), device))
 
 
 def load_table(table: Column, stage: Stage, device: torch.device) -> Kernel:
