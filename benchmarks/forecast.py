@@ -19,7 +19,8 @@ from torch.nn.parallel import DistributedDataParallel
 import msamp
 from msamp._bench.timing import OURS, Race, measure
 from msamp._cli.arguments import rate
-from msamp._forecast.calls import Group
+from msamp._forecast.cluster import NVLINK_BITS_A_SECOND, Cluster
+from msamp._forecast.model import Model
 from msamp._forecast.step import FORMATS, STOCK, STRATEGIES, Job, forecast
 
 WIDTH, LAYERS = 1024, 4
@@ -30,7 +31,7 @@ def with_torch(model, strategy, format, cluster):
         model = DistributedDataParallel(model)
     else:
         shape, names = (
-            (cluster, ("copy", "shard")) if strategy == "hsdp" else ((cluster.size,), None)
+            (cluster[:2], ("copy", "shard")) if strategy == "hsdp" else ((cluster.size,), None)
         )
         mesh = dist.init_device_mesh("cpu", tuple(shape), mesh_dim_names=names)
         for unit in (*model, model):
@@ -73,7 +74,8 @@ def compare(strategy, format, cluster, args):
     )
     race = Race(strategy, 0, {OURS: lambda: step(x)})
     measured = measure(race, torch.device("cpu"), args.repeats)
-    job = Job(LAYERS * WIDTH**2, 0, LAYERS, cluster, strategy, 1, args.link, 2400e9, 400e12)
+    numel = LAYERS * WIDTH**2
+    job = Job(Model(numel, 0, numel, numel, LAYERS), cluster, strategy, 1, 400e12)
     expected = forecast(job)[format]
     return {
         "strategy": strategy,
@@ -94,7 +96,8 @@ def main():
         parser.error("start it with benchmarks/slow-link")
     dist.init_process_group("gloo")
     per_node = int(os.environ["LOCAL_WORLD_SIZE"])
-    cluster = Group(dist.get_world_size() // per_node, per_node)
+    nodes = dist.get_world_size() // per_node
+    cluster = Cluster(nodes, per_node, per_node, args.link, NVLINK_BITS_A_SECOND)
     for strategy in args.strategies:
         for format in args.formats:
             result = compare(strategy, format, cluster, args)

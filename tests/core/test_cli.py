@@ -11,7 +11,7 @@ import pytest
 import torch
 from commands import python, script
 
-from msamp._bench import gpt, races
+from msamp._bench import gpt, races, timing
 from msamp._cli import advice, arguments, doctor, main
 
 TEXT = "Naïve [bold]markup[/bold] stays text.\n" * 40
@@ -175,9 +175,10 @@ def test_doctor_gives_a_verdict_on_each_collective_under_a_launcher():
     out = python("-m", "msamp", "doctor", "--sizes", "2Ki", "--repeats", "1", ranks=2)
     assert re.search(r"link inside a node +[\d.]+ Gbit/s", out)
     assert "MSAMP_COMPRESS" not in out
-    assert re.search(r"(?s)int8 [\d.]+x.*e2m1\s[\d.]+x.*Recommended: ", out)
+    assert arguments.rate(re.search(r"--busbw (\S+)", out)[1]) > 0
+    assert re.search(r"(?s)e2m1 [\d.]+x \([\d.]+ to [\d.]+\).*Recommended: nothing", out)
     for name in races.COLLECTIVES:
-        assert re.search(rf"^{name} +FP8 (wins from|will not win)", out, re.MULTILINE)
+        assert re.search(rf"^{name} +e4m3 has no clear win", out, re.MULTILINE)
 
 
 def _doctor_switched_off():
@@ -192,20 +193,31 @@ def test_doctor_says_if_it_has_measured_no_compression(ranks, capsys):
     assert "Recommended: stock bf16" in out
 
 
-def test_doctor_recommends_the_least_error_unless_another_format_is_much_faster():
+def test_doctor_recommends_the_default_unless_another_format_is_much_faster():
     def choice(*speedups):
         return advice.recommend(dict(zip(["e4m3", "int8", "e2m1"], speedups, strict=True)))
 
     assert choice(1.87, 1.84, 3.3) == "e2m1"
-    assert choice(1.3, 1.2, 1.5) == "int8"
-    assert choice(1.5, 1.2, 1.5) == "e4m3"
+    assert choice(1.2, 1.3, 1.5) == "e4m3"
     assert choice(1.0, 0.9, 1.04) is None
 
 
-def test_fp8_wins_from_the_size_after_its_last_loss():
-    def verdict(*speedups):
-        return doctor.wins_from(
-            [{"numel": 10**i, "speedup": {"bf16": s}} for i, s in enumerate(speedups)], "bf16"
-        )
+def test_a_format_wins_from_the_size_after_its_last_loss_and_never_inside_the_noise():
+    def verdict(*speedups, noise=0.1, repeats=9):
+        results = [
+            {"numel": 10**i, "speedup": {"bf16": s}, "spread": {"bf16": [s - noise, s + noise]}}
+            for i, s in enumerate(speedups)
+        ]
+        return doctor.wins_from(results, "bf16", repeats)
 
     assert (verdict(1.2, 0.9, 1.3, 1.8), verdict(1.5, 1.5), verdict(1.5, 1.01)) == (100, 1, None)
+    assert (verdict(1.5, noise=0.6), verdict(1.5, repeats=4)) == (None, None)
+
+
+def test_the_spread_covers_all_turns_but_outliers():
+    ours, theirs = [0, 0, 1, 2, 2, 2, 2, 2, 2, 4, 90], [0, 0, 1, 3, 6, 6, 6, 6, 6, 8, 50]
+    turns = [(seconds, 0) for pair in zip(ours, theirs, strict=True) for seconds in pair]
+    race = timing.Race("race", 1, {timing.OURS: None, "peer": None}, collective=False)
+    with mock.patch.object(timing, "_once", side_effect=turns):
+        result = timing.measure(race, torch.device("cpu"), 9)
+    assert (result["speedup"], result["spread"]) == ({"peer": 3}, {"peer": [3 / 4, 8 / 2]})

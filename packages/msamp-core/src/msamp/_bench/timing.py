@@ -34,7 +34,8 @@ def measure(race: Race, device: torch.device, repeats: int, warm_ups: int = 2) -
     """Return the median time of each contender on the slowest rank, and our speed-up over each.
 
     They take turns, so that whatever else the machine does slows them alike. The default
-    warm-ups cover DDP, which regroups its buckets in its second step.
+    warm-ups cover DDP, which regroups its buckets in its second step. The spread has the least and
+    the most speed-up that any two turns give, without the fastest and slowest eighth of them.
     """
     samples = torch.zeros(len(race.contenders), warm_ups + repeats, 2, dtype=torch.float64)
     for repeat in range(warm_ups + repeats):
@@ -48,11 +49,16 @@ def measure(race: Race, device: torch.device, repeats: int, warm_ups: int = 2) -
         dict(zip(race.contenders, row, strict=True))
         for row in samples.median(dim=1).values.T.tolist()
     )
+    outliers = repeats // 8
+    ordered = samples[..., 0].sort(dim=1).values[:, [outliers, -1 - outliers]].tolist()
+    ranges = dict(zip(race.contenders, ordered, strict=True))
+    fastest, slowest = ranges.pop(OURS)
     return {
         "name": race.name,
         "numel": race.numel,
         "seconds": seconds,
         "speedup": {name: taken / seconds[OURS] for name, taken in seconds.items() if name != OURS},
+        "spread": {name: [low / slowest, high / fastest] for name, (low, high) in ranges.items()},
         **({"link_bytes": sent} if any(sent.values()) else {}),
         **race.facts,
     }

@@ -1,15 +1,35 @@
-"""Which format to recommend, from measured or calculated speeds."""
+"""Which format to recommend, from measured or calculated speeds, and what it costs."""
 
 from collections.abc import Mapping
 
-CLEAR_WIN = 1.05
-"""Closer than this, noise decides."""
+from msamp._formats import Recipe
 
-WORTH_MORE_ERROR = {"e4m3": 1.15, "e2m1": 1.4}
-"""How much faster than int8 a format must be. They have about 3 and 11 times its error."""
+CLEAR_WIN = 1.05
+"""A smaller gain is not worth any error."""
+
+WORTH_LEAVING_THE_DEFAULT = {"int8": 1.15, "e2m1": 1.4}
+"""How much faster than the default a format must be. Only the default keeps every small value."""
+
+_COSTS = {
+    "int8": "It can halve the steps of a weight whose gradient is far below its neighbours'.",
+    "e2m1": (
+        "It has four times the default's error, 14%, and can freeze a weight whose gradient is "
+        "far below its neighbours'. In our short runs it cost up to 0.14% of the loss with AdamW, "
+        "but 2.4% with Muon. Compare your loss with the default's first."
+    ),
+}
 
 
 def recommend(speedups: Mapping[str, float]) -> str | None:
     """Return the format to use, given each one's speed against bf16. None if none is faster."""
     winners = [format for format, speedup in speedups.items() if speedup >= CLEAR_WIN]
-    return max(winners, key=lambda f: speedups[f] / WORTH_MORE_ERROR.get(f, 1), default=None)
+    return max(
+        winners, key=lambda f: speedups[f] / WORTH_LEAVING_THE_DEFAULT.get(f, 1), default=None
+    )
+
+
+def words_for(format: str) -> str:
+    """Return a format as a user would ask for it, and its cost."""
+    if format == Recipe().format:
+        return "the default recipe."
+    return f'Recipe(format="{format}"). {_COSTS[format]}'

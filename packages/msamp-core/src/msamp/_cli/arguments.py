@@ -144,6 +144,22 @@ def flops(text: str) -> float:
     return float(number * factor)
 
 
+def memory(text: str) -> int:
+    """Read a GPU's memory, like 80GB or 80 GiB. Its makers mean GiB by both."""
+    number, unit = _split(text)
+    if not number or unit.lower() not in ("g", "gb", "gib") or number > 10**6:
+        raise Mistake(f"expected a size with its unit, like 80GB, but got {text!r}")
+    return int(number * _BINARY["g"])
+
+
+def percentage(text: str) -> Fraction:
+    """Read a percentage, like 0.5% or 25 %, as a share."""
+    number, unit = _split(text.strip().removesuffix("%"))
+    if not number or unit or number > 100:
+        raise Mistake(f"expected a percentage above 0 and up to 100, like 0.5%, but got {text!r}")
+    return number / 100
+
+
 def _split(text: str) -> tuple[Fraction | None, str]:
     """Return the number that a text starts with, if it does, and the rest."""
     found = re.fullmatch(rf"(?is){_NUMBER}\s*([a-z].*)?", text.strip())

@@ -5,6 +5,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from rich.console import Console
@@ -12,20 +13,21 @@ from rich.table import Table
 
 from msamp._bench import launch, races
 from msamp._bench.timing import OURS, Race, measure
-from msamp._cli import installation
-from msamp._cli.advice import CLEAR_WIN, WORTH_MORE_ERROR, recommend
+from msamp._cli import advice, installation
 from msamp._cli.arguments import add_format, add_repeats, add_sizes, check_memory, size_text
 from msamp._engine.channel import channel_for
 from msamp._engine.topology import node_name
 from msamp._formats import Recipe
 
 _PEERS = ("bf16", "fp32")
+_FEWEST_REPEATS = 5
+"""With fewer, chance alone puts all of one side's turns ahead too often."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_sizes(parser, "2Ki,16Ki,128Ki,1Mi,8Mi")
     add_format(parser)
-    add_repeats(parser, 5)
+    add_repeats(parser, 9)
     parser.add_argument("--json", action="store_true", help="print JSON rather than text")
 
 
@@ -35,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
         report: dict[str, Any] = {
             "facts": installation.facts(device),
             "problems": installation.problems(device),
-            "recommended_format": "int8",
+            "recommended_format": Recipe().format,
         }
         if (launch.launched_ranks() or 1) > 1:
             report["problems"] = _problems_of_all_ranks(report["problems"])
@@ -46,11 +48,17 @@ def run(args: argparse.Namespace) -> int:
     return 1 if report["problems"] else 0
 
 
-def wins_from(results: Sequence[dict[str, Any]], peer: str) -> int | None:
-    """Return the smallest size from which FP8 beats `peer` at every size tried, if there is one."""
+def sure_speedup(result: dict[str, Any], peer: str, repeats: int) -> float:
+    """Return the speed-up over `peer`, or at most 1 if noise could explain it."""
+    is_sure = repeats >= _FEWEST_REPEATS and result["spread"][peer][0] > 1
+    return float(result["speedup"][peer] if is_sure else min(result["speedup"][peer], 1))
+
+
+def wins_from(results: Sequence[dict[str, Any]], peer: str, repeats: int) -> int | None:
+    """Return the smallest size from which msamp beats `peer` at every size tried, if any."""
     least = None
     for result in sorted(results, key=lambda result: -result["numel"]):
-        if result["speedup"][peer] < CLEAR_WIN:
+        if sure_speedup(result, peer, repeats) < advice.CLEAR_WIN:
             break
         least = result["numel"]
     return least
@@ -76,7 +84,7 @@ def _measure(
     nodes = _gathered(node_name())
     assert dist.group.WORLD is not None
     channel = channel_for(dist.group.WORLD, device)
-    two_level = channel.topology().two_level
+    topology = channel.topology()
     peers = {
         ("inside a node" if node == nodes[0] else "between nodes"): rank
         for rank, node in enumerate(nodes)
@@ -95,20 +103,31 @@ def _measure(
             for race in races.collective(name, numel, device, format)
         ]
         verdicts[name] = {
-            peer: {"wins_from": wins_from(results, peer), "speedup": results[-1]["speedup"][peer]}
+            peer: {
+                "wins_from": wins_from(results, peer, repeats),
+                "speedup": results[-1]["speedup"][peer],
+                "spread": results[-1]["spread"][peer],
+            }
             for peer in _PEERS
         }
-    speedups = {
-        each: measure(race, device, repeats)["speedup"]["bf16"]
-        for each in ("int8", *WORTH_MORE_ERROR)
+    formats = {
+        each: measure(race, device, repeats)
+        for each in (Recipe().format, *advice.WORTH_LEAVING_THE_DEFAULT)
         for race in races.collective("all_reduce", numels[-1], device, each)
     }
+    sure = {each: sure_speedup(result, "bf16", repeats) for each, result in formats.items()}
+    ring_bytes = 8 * numels[-1] * (1 - 1 / len(nodes))
+    seconds = formats[Recipe().format]["seconds"]["fp32"]
     return {
         "format": format,
-        "all_reduce_against_bf16": speedups,
-        "recommended_format": None if channel.why_uncompressed() else recommend(speedups),
+        "repeats": repeats,
+        "all_reduce_against_bf16": {f: each["speedup"]["bf16"] for f, each in formats.items()},
+        "spread_against_bf16": {f: each["spread"]["bf16"] for f, each in formats.items()},
+        "bus_bytes_per_second": ring_bytes / seconds,
+        "recommended_format": None if channel.why_uncompressed() else advice.recommend(sure),
         "ranks_in_each_node": [nodes.count(node) for node in dict.fromkeys(nodes)],
-        "exchange": "two-level" if two_level else "flat",
+        "ranks_in_each_domain": np.bincount(topology.real_domain_of).tolist(),
+        "exchange": "two-level" if topology.two_level else "flat",
         "uncompressed_because": channel.why_uncompressed(),
         "speeds": speeds,
         "largest_size": numels[-1],
@@ -146,13 +165,14 @@ def _print(report: dict[str, Any]) -> None:
     for name, value in report["facts"].items():
         facts.add_row(name, value)
     if "collectives" in report:
-        facts.add_row(
-            "ranks in each node", f"{report['ranks_in_each_node']}: a {report['exchange']} exchange"
-        )
+        facts.add_row("ranks in each node", str(report["ranks_in_each_node"]))
+        domains = f", in domains of {report['ranks_in_each_domain']}"
+        facts.add_row("exchange", report["exchange"] + domains * (report["exchange"] != "flat"))
         if because := report["uncompressed_because"]:
             facts.add_row("compression", f"off ({because}). MSAMP_COMPRESS=1 measures it anyway")
         for name, speed in report["speeds"].items():
             facts.add_row(name, _speed_text(speed))
+        facts.add_row("for msamp plan", f"--busbw {report['bus_bytes_per_second'] / 1e9:.3g}GB/s")
     console.print(facts)
     for problem in report["problems"]:
         console.print(f"Problem: {problem}", soft_wrap=True)
@@ -165,12 +185,11 @@ def _print(report: dict[str, Any]) -> None:
             "DDP, FSDP and the adapters apply min_numel to each parameter and send them in "
             "buckets: keep its default there, and make the buckets at least this large."
         )
-        console.print(_advice(report))
+        console.print(_advice(report), soft_wrap=True)
     elif not report["problems"]:
         console.print(
-            f'No problems found. Recommended: Recipe(format="{report["recommended_format"]}"), '
-            "which has the least error. To see which format pays on your links, start this as "
-            "you start your training, for example: torchrun --nproc-per-node 2 -m msamp doctor"
+            "No problems found. To see which format pays on your links, start this as you start "
+            "your training, for example: torchrun --nproc-per-node 2 -m msamp doctor"
         )
 
 
@@ -180,19 +199,27 @@ def _speed_text(speed: dict[str, float]) -> str:
     return f"{speed['bits_per_second'] / 1e9:.2f} Gbit/s, {speed['latency_seconds'] * 1e6:.0f} us"
 
 
+def _with_spread(speedup: float, spread: Sequence[float]) -> str:
+    return f"{speedup:.2f}x ({spread[0]:.2f} to {spread[1]:.2f})"
+
+
 def _verdict_text(verdict: dict[str, Any], report: dict[str, Any]) -> str:
-    speedup = f"{verdict['speedup']:.2f}x at {size_text(report['largest_size'])}"
-    name, field = report["format"], f'"{report["format"]}", '
-    if name == Recipe().format:
-        name, field = "FP8", ""
+    speedup = _with_spread(verdict["speedup"], verdict["spread"])
+    name, at = report["format"], f"{speedup} at {size_text(report['largest_size'])}"
     if (least := verdict["wins_from"]) is None:
-        return f"{name} will not win here\n{speedup}"
-    return f"{name} wins from {size_text(least)}\n{speedup}\nRecipe({field}min_numel={least})"
+        return f"{name} has no clear win\n{at}"
+    return f"{name} wins from {size_text(least)}\n{at}\nmin_numel={least}"
 
 
 def _advice(report: dict[str, Any]) -> str:
-    speeds = ", ".join(f"{f} {x:.2f}x" for f, x in report["all_reduce_against_bf16"].items())
-    format = report["recommended_format"]
-    choice = f'Recipe(format="{format}")' if format else "stock bf16, since no format is faster"
+    speeds = ", ".join(
+        f"{format} {_with_spread(speedup, report['spread_against_bf16'][format])}"
+        for format, speedup in report["all_reduce_against_bf16"].items()
+    )
+    choice = "stock bf16, since no format is faster by more than the noise."
+    if format := report["recommended_format"]:
+        choice = advice.words_for(format)
+    elif report["repeats"] < _FEWEST_REPEATS and not report["uncompressed_because"]:
+        choice = f"nothing, since it takes --repeats {_FEWEST_REPEATS} to tell a gain from noise."
     size = size_text(report["largest_size"])
-    return f"An all-reduce of {size} values against bf16: {speeds}.\nRecommended: {choice}."
+    return f"An all-reduce of {size} values against bf16: {speeds}.\nRecommended: {choice}"
