@@ -3,7 +3,7 @@ VENV ?= .venv
 PIP = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt
 CORE = packages/msamp-core
 
-.PHONY: demo test matrix soak dist check-install gpu-check has-gpu
+.PHONY: demo test matrix soak dist check-install gpu-check
 
 demo: $(VENV)/.core
 	$(VENV)/bin/msamp demo
@@ -27,26 +27,8 @@ soak: $(VENV)/.tox
 	PYTEST_ADDOPTS='-m soak -rP --timeout 1800' $(VENV)/bin/tox run -e core,kernels,sanitize,deepspeed
 
 # Installs and builds nothing, so it works offline, with a Python that has torch and pytest.
-# Each part is stopped within 8 minutes, and can be run alone: `make gpu-check-kernels`.
-GPU_TESTS = gpu-check-kernels gpu-check-collectives gpu-check-training
-ON_GPU = PYTHONPATH=$(CURDIR)/$(CORE)/src:$$PYTHONPATH timeout 470 $(PYTHON)
-
-gpu-check: $(GPU_TESTS) gpu-check-kernel-speed gpu-check-host-speed gpu-check-training-speed
-
-$(GPU_TESTS): gpu-check-%: has-gpu
-	$(ON_GPU) -m pytest tests/core/test_gpu.py -m gpu -k test_$* -rs --durations=0
-
-gpu-check-kernel-speed: has-gpu
-	$(ON_GPU) benchmarks/gpu_kernels.py
-
-gpu-check-host-speed: has-gpu
-	$(ON_GPU) benchmarks/gpu_host.py
-
-gpu-check-training-speed: has-gpu
-	$(ON_GPU) benchmarks/gpu_training.py
-
-has-gpu:
-	@$(PYTHON) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "gpu-check needs a GPU, and a torch that was built for it")'
+gpu-check:
+	$(PYTHON) tests/gpu_check.py $(if $(RESULTS),--results '$(RESULTS)') $(STAGES)
 
 $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)

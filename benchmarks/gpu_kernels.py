@@ -5,6 +5,7 @@
 The target is 80% of the copy's bandwidth. Without a GPU it runs on the CPU, on a small size.
 """
 
+import argparse
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -56,8 +57,8 @@ def codec_cases(layout: Codec, numel: int, device: torch.device) -> Iterator[Cas
     yield "table: add a difference", launch(payloads(index), bf16, differences=True), coded + 4
 
 
-def cases(numel: int, device: torch.device) -> Iterator[Case]:
-    for name in ("e4m3", "int8", "e2m1"):
+def cases(formats: list[str], numel: int, device: torch.device) -> Iterator[Case]:
+    for name in formats:
         layout = Codec.on_the_wire(name, FORMATS[name].block_size)
         yield from ((f"{name} {case}", *rest) for case, *rest in codec_cases(layout, numel, device))
     weight, gradient = torch.randn(2, numel, dtype=torch.bfloat16, device=device)
@@ -80,6 +81,9 @@ def milliseconds(launch: Callable[[], object], device: torch.device) -> float:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=["e4m3", "int8", "e2m1"])
+    formats = parser.parse_args().formats
     on_gpu = torch.cuda.is_available()
     device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
     numel = 128 << 20 if on_gpu else 1 << 18  # Well beyond a GPU's L2 cache.
@@ -88,7 +92,7 @@ def main() -> None:
     name = torch.cuda.get_device_name(device) if on_gpu else "CPU"
     print(f"{name}, {backends.describe(device)}: a copy moves {numel / copy / 1e6:.0f} GB/s")
     print(f"{'':31}{'ms':>8}{'of a copy':>12}")
-    for name, launch, nbytes in cases(numel, device):
+    for name, launch, nbytes in cases(formats, numel, device):
         taken = milliseconds(launch, device)
         print(f"{name:31}{taken:8.3f}{nbytes * copy / taken:12.0%}", flush=True)
 

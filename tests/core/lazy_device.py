@@ -1,65 +1,25 @@
-"""A model of a GPU's streams on the CPU: work is queued, and runs later in any order they allow."""
+"""A model of a GPU for one rank: all work is queued, and runs in any order the streams allow."""
 
+import contextlib
 import random
-from collections import deque
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
+from late_gpu import CPU, Event, Gpu, Stream
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from msamp._engine.streamed import Streams
 from msamp._kernels import backends
 
-CPU = torch.device("cpu")
 
-
-class Event:
-    happened = False
-
-    def record(self, stream):
-        stream.queue.append(lambda: setattr(self, "happened", True))
-        return self
-
-    def query(self):
-        return self.happened
-
-
-class Stream:
-    def __init__(self):
-        self.queue = deque()
-
-    def wait_event(self, event):
-        self.queue.append(event)
-
-    def wait_stream(self, other):
-        self.wait_event(Event().record(other))
-
-    def can_run(self):
-        return self.queue and getattr(self.queue[0], "happened", True)
-
-
-class LazyDevice(Streams):
+class LazyDevice(Gpu):
     """It is also a channel's kernels, and its transport: one whose peers all send what it sends."""
 
     nonce = 0
 
-    def __init__(self):
-        super().__init__(CPU)
-        self.streams, self.links, self.queued, self.ran = [], {}, [], []
-        self._current = self.new()
-
-    def new(self):
-        self.streams.append(Stream())
-        return self.streams[-1]
-
-    def event(self):
-        return Event()
-
-    def current(self):
-        return self._current
-
-    def use(self, stream):
-        self._current = stream
+    def __init__(self, without=None):
+        super().__init__(without)
+        self.links, self.queued, self.ran = {}, [], []
 
     def launch(self, name, action, stream=None):
         self.queued.append(name)
@@ -75,11 +35,14 @@ class LazyDevice(Streams):
                     work()
 
     def bind(self, tensors, device):
-        return backends.backend(CPU).bind(tensors, CPU)
+        """The addresses reach the device in the current stream's order."""
+        bound, addresses = [], backends.backend(CPU).bind(tensors, CPU)
+        self._current.queue.append(lambda: bound.append(addresses))
+        return bound
 
     def load_table(self, *table):
         kernel = backends.backend(CPU).load_table(*table)
-        return lambda *arguments: self.launch("kernel", lambda: kernel(*arguments))
+        return lambda bound, *rest: self.launch("kernel", lambda: bound and kernel(bound[0], *rest))
 
     def post(self, transfer, sent, received, scratch, first):
         def echo():
@@ -90,15 +53,39 @@ class LazyDevice(Streams):
                 received.view(-1, len(sent)).copy_(sent.clone())
 
         if transfer.team.name not in self.links:  # As in NCCL, each group has a stream.
-            self.links[transfer.team.name] = self.new()
+            self.links[transfer.team.name] = self.Stream()
         link = self.links[transfer.team.name]
-        link.wait_stream(self._current)
+        link.queue.append(self._current.record_event())
         self.launch("transfer", echo, link)
-        done = Event().record(link)
+        done = link.record_event()
         return [SimpleNamespace(wait=lambda: self._current.wait_event(done))]
 
     def close(self, aborted):
         """There is nothing to free."""
+
+    @contextlib.contextmanager
+    def graph(self):
+        """Capture the block, and yield what replays it. As on a GPU, no event may be queried."""
+        self.run()
+        captured = {}
+
+        def replay(seed):
+            for stream, queue in captured.items():
+                for work in queue:
+                    if isinstance(work, Event):
+                        work.happened = False
+                stream.queue.extend(queue)
+            self.run(seed)
+            assert not any(stream.queue for stream in self.streams), "it waits for an older event"
+
+        with (
+            mock.patch.object(backends, "is_capturing", return_value=True),
+            mock.patch.object(Event, "query", side_effect=AssertionError),
+        ):
+            yield replay
+        for stream in self.streams:
+            captured[stream] = list(stream.queue)
+            stream.queue.clear()
 
     def copies(self):
         """Return a context in which `Tensor.copy_` is queued too."""

@@ -13,7 +13,15 @@ import fsdp_runs
 import pytest
 import torch
 import torch.distributed as dist
-from checks import TWO_ROUNDINGS, assert_same_bits, error, normal, of_each_rank
+from checks import (
+    TWO_ROUNDINGS,
+    assert_same_bits,
+    error,
+    heavy_tailed,
+    normal,
+    of_each_rank,
+    on_the_wire,
+)
 from kernel_cases import encoded, run_every_kernel
 from ranks import MOST_RANKS
 from schedules import CPU, schedule
@@ -23,6 +31,8 @@ from workloads import all_six, ddp_gradients, hot_paths
 import msamp
 import msamp.distributed as md
 from msamp._bench import launch
+from msamp._engine import settings
+from msamp._engine.channel import open_channel
 from msamp._engine.transports import Collectives
 from msamp._kernels import backends, codec
 
@@ -47,7 +57,9 @@ def own_device(kind):
 def gpu_group(kind, compress="1", backend=None):
     """Yield this rank's device, and a new group on the GPU's schedule: NCCL's, on a GPU."""
     device = own_device(kind)
-    group = dist.new_group(backend=backend or {"cuda": "nccl", "cpu": "gloo"}[kind])
+    backend = backend or {"cuda": "nccl", "cpu": "gloo"}[kind]
+    # Without a device, newer versions of torch would choose one by LOCAL_RANK.
+    group = dist.new_group(backend=backend, device_id=device if backend == "nccl" else None)
     with (
         mock.patch.dict(os.environ, MSAMP_COMPRESS=compress),
         schedule("collectives", group=group, device=device),
@@ -64,6 +76,33 @@ def host_never_waits(device):
             torch.cuda.set_sync_debug_mode("error")
             stack.callback(torch.cuda.set_sync_debug_mode, "default")
         yield
+
+
+@each_device
+def test_first_kernels_of_the_default_recipe_match_the_reference(kind):
+    def results(device):
+        x = heavy_tailed(300_001)
+        x[:1000:7], x[5000:5300], x[9000] = 1e-9, 0, torch.inf  # E5M2, zeros and an overflow.
+        weight = x[10_000:].to(device, torch.bfloat16)
+        weight.grad = weight.flip(0)
+        msamp.optim.LBAdamW([weight]).step()
+        return [on_the_wire(x.to(device)), on_the_wire(x.to(device, torch.bfloat16)), weight]
+
+    with on_the_reference():
+        expected = results("cpu")
+    assert_all_same(results(kind), expected, finite=False)
+
+
+def _ddp(kind):
+    with on_the_reference():
+        expected = ddp_gradients()
+    with gpu_group(kind) as (device, group):
+        assert_all_same(ddp_gradients(device, group), expected)
+
+
+@each_device
+def test_first_ddp_matches_gloo(ranks, kind):
+    ranks(nodes=(0, 0, 1, 1)).run(_ddp, kind)
 
 
 def _kernels(kind, first):
@@ -117,7 +156,7 @@ def _collectives(kind, backend=None):
 
 
 @each_device
-@pytest.mark.parametrize("nodes", [(0, 1), (0, 1, 2), (0, 0, 1, 1)], ids=["2", "3", "2x2"])
+@pytest.mark.parametrize("nodes", [(0, 1), (0, 0, 1), (0, 0, 1, 1)], ids=["2", "2+1", "2x2"])
 def test_collectives_match_gloo(ranks, kind, nodes):
     ranks(nodes=nodes).run(_collectives, kind)
 
@@ -197,7 +236,7 @@ def _fsdp(kind, compress):
 
 
 @each_device
-def test_training_under_fsdp2_is_close_to_stock_or_exact_when_switched_off(ranks, kind):
+def test_first_fsdp2_is_close_to_stock_or_exact_when_switched_off(ranks, kind):
     pool = ranks(nodes=(0, 0, 1, 1))
     assert all(0.005 < found < TWO_ROUNDINGS for found in pool.run(_fsdp, kind, "1"))
     assert all(found < 1e-5 for found in pool.run(_fsdp, kind, "0"))
@@ -220,32 +259,72 @@ def test_training_keeps_at_most_256_mib_of_scratch(ranks, kind):
     ranks(nodes=(0, 0, 1, 1)).run(_memory, kind)
 
 
-def _captured(kind):
-    with gpu_group(kind) as (device, group):
-        x = normal(4096, seed=dist.get_rank()).to(device)
-        weight = torch.nn.Parameter(x.clone())
-        weight.grad, optimizer = x.clone(), msamp.optim.LBAdamW([weight])
-        stochastic = msamp.Recipe(rounding="stochastic")
+def _captured(kind, compress):
+    with gpu_group(kind, compress) as (device, group):
+        source = normal(50_000, seed=dist.get_rank()).to(device)
+        x, weight = source.clone(), torch.nn.Parameter(source.clone())
+        weight.grad, optimizer = source.clone(), msamp.optim.LBAdamW([weight])
         for call in (
-            lambda: md.all_reduce(x, group=group),
-            lambda: msamp.quantize(x, stochastic),
+            lambda: msamp.quantize(x, msamp.Recipe(rounding="stochastic")),
             optimizer.step,
         ):
             with capturing(device), pytest.raises(RuntimeError, match="cannot be captured"):
                 call()
-        md.all_reduce(x, group=group)
-        assert error(x.cpu(), sum(of_each_rank(4096))) < TWO_ROUNDINGS
+
+        def step():
+            md.all_reduce(x.copy_(source), group=group, async_op=True).wait()
+
+        step()
+        with capturing(device) as graph:
+            step()
+        for factor in (3, -7):
+            source *= factor
+            step()
+            expected = x.to(CPU, copy=True)
+            x.zero_()
+            graph.replay() if kind == "cuda" else step()  # test_streams.py has a model of a replay.
+            assert_all_same([x], [expected])
+        assert error(expected, -21 * sum(of_each_rank(50_000))) < TWO_ROUNDINGS
+        del graph  # NCCL ends no group that a graph still uses.
 
 
+@contextlib.contextmanager
 def capturing(device):
-    if device.type == "cuda":
-        return torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="thread_local")
-    return mock.patch.object(backends, "is_capturing", return_value=True)
+    graph = torch.cuda.CUDAGraph() if device.type == "cuda" else None
+    with (
+        torch.cuda.graph(graph, capture_error_mode="thread_local")
+        if graph
+        else mock.patch.object(backends, "is_capturing", return_value=True)
+    ):
+        yield graph
 
 
 @each_device
-def test_training_refuses_graph_capture_and_goes_on(ranks, kind):
-    ranks(nodes=(0, 1)).run(_captured, kind)
+@pytest.mark.parametrize("compress", ["0", "1"])
+def test_training_can_capture_a_collective_in_a_graph(ranks, kind, compress):
+    ranks(nodes=(0, 0, 1, 1)).run(_captured, kind, compress)
+
+
+def _aborted(kind, store):
+    """torch would split a default group that has a device, for which all of its ranks must call."""
+    rank, device = dist.get_rank(), own_device(kind)
+    dist.destroy_process_group()
+    backend, bound = ("nccl", device) if kind == "cuda" else ("gloo", None)
+    dist.init_process_group(backend, store, world_size=4, rank=rank, device_id=bound)
+    group = dist.new_group([0, 1, 2])
+    if rank < 3:
+        with mock.patch.dict(os.environ, MSAMP_COMPRESS="1"):
+            open_channel(group, device, tuning=settings.for_collectives())
+            md.all_reduce(x := torch.ones(50_000, device=device), group=group)
+        assert (x - 3).abs().max() < 1e-5
+    dist.barrier()
+    dist.distributed_c10d._abort_process_group()
+
+
+@each_device
+def test_training_makes_its_groups_among_some_ranks_and_aborts_with_the_job(ranks, kind, tmp_path):
+    ranks(nodes=(0, 0, 1, 1)).run(_aborted, kind, (tmp_path / "store").as_uri())
+    ranks(nodes=(0, 0, 1, 1), fresh=True)
 
 
 @each_device

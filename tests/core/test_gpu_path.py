@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import gpu_check
 import pytest
 import torch
 import torch.distributed as dist
@@ -102,9 +103,29 @@ def test_the_hot_paths_never_read_a_value_back(nodes):
 
 
 def test_each_test_of_the_gpu_check_is_in_one_of_its_parts():
-    (targets,) = re.findall(r"GPU_TESTS = (.*)", (ROOT / "Makefile").read_text())
-    parts = re.findall(r"def test_([a-z]+)", (ROOT / "tests/core/test_gpu.py").read_text())
-    assert {f"gpu-check-{part}" for part in parts} == set(targets.split())
+    parts = [part for stage in gpu_check.STAGES.values() for parts in stage for part in parts]
+    chosen = [part.words[-1] for part in parts if "-k" in part.words]
+    tests = re.findall(r"def (test_\w+)", (ROOT / "tests/core/test_gpu.py").read_text())
+    assert [sum(words in test for words in chosen) for test in tests] == [1] * len(tests)
+    paths = [word for part in parts for word in part.words if word.endswith(".py")]
+    assert all((ROOT / path).exists() for path in paths)
+    assert sum(max(part.seconds for part in parts) for parts in gpu_check.STAGES["first"]) < 180
+
+
+def test_the_gpu_check_goes_on_after_a_failure_and_writes_as_it_goes(tmp_path):
+    def part(name, code, seconds=60, **options):
+        return gpu_check.Part(name, seconds, ("-c", code), **options)
+
+    stages = [
+        [[part("bad", "1 / 0"), part("slow", "import time; print('so far'); time.sleep(99)", 2)]],
+        [[part("absent", "", needs="no_such_package")]],
+        [[part("last", f"print(open({str(tmp_path / 'summary.txt')!r}).read())")]],
+    ]
+    assert not gpu_check.run_stages(stages, tmp_path)
+    seen = dict(re.findall(r"(\w+): (\w+)", (tmp_path / "last.log").read_text()))
+    assert seen == {"bad": "FAILED", "slow": "STOPPED", "absent": "skipped"}
+    assert (tmp_path / "slow.log").read_text() == "so far\n"
+    assert gpu_check.run_stages(stages[1:], tmp_path)
 
 
 @pytest.mark.parametrize(("name", "lines"), [("gpu_kernels", 27), ("gpu_training", 4)])

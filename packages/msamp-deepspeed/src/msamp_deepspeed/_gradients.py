@@ -1,8 +1,7 @@
 """FP8 gradient reduction.
 
-Each replacement sits below DeepSpeed's own choice of stream and its waits, and returns once the
-current stream waits for the result, as the collective that it replaces does. So on a GPU it is as
-asynchronous as DeepSpeed's own: the host goes on, and with overlap_comm the compute stream too.
+Each replacement sits below DeepSpeed's own choice of stream and its waits. But for `LateBuckets`,
+it returns once the current stream waits for the result, as the collective that it replaces does.
 """
 
 import bisect
@@ -17,7 +16,8 @@ from torch import Tensor
 
 from msamp.distributed.sharded import Piece, Shards
 from msamp_deepspeed import _internals, _layout
-from msamp_deepspeed._reducer import Gradient, GradientReducer, wait_for
+from msamp_deepspeed._late_buckets import LateBuckets
+from msamp_deepspeed._reducer import Gradient, GradientReducer, Pending, wait_for
 
 
 def enable(engine: Any, reducer: GradientReducer) -> None:
@@ -135,6 +135,7 @@ class _Stage12:
 
     def __init__(self, optimizer: Any, reducer: GradientReducer) -> None:
         self._optimizer, self._reducer = optimizer, reducer
+        self._buckets = LateBuckets(optimizer)
         self._pieces: dict[Tensor, list[Piece]] = defaultdict(list)
         for group in _internals.flat_groups(optimizer):
             parameters = _layout.parameters_in_order(group)
@@ -171,10 +172,15 @@ class _Stage12:
             chosen = owned[min(ranks)] if len(ranks) == 1 else shared
             pieces = tensor.tensor_split([end - start for end in ends[inside]])
             chosen += zip(pieces, exact[inside.start :], strict=False)
-        self._reduce(shared, owned, group, divisor)
-        for tensor, ranks, total in zip(small_bucket, readers, output_bucket or (), strict=False):
-            if total is not None and group.rank() in ranks:
-                total.add_(tensor)
+        started, totals = self._start(shared, owned, group, divisor), output_bucket or ()
+
+        def finish() -> None:
+            wait_for(*started)
+            for tensor, ranks, total in zip(small_bucket, readers, totals, strict=False):
+                if total is not None and group.rank() in ranks:
+                    total.add_(tensor)
+
+        self._buckets.when_reduced(finish)
 
     def reduce_whole(
         self,
@@ -199,16 +205,16 @@ class _Stage12:
             else:
                 for piece in self._pieces[parameter]:
                     owned[piece.owner].append((values[piece.in_parameter], exact))
-        self._reduce(shared, owned, group, divisor)
+        wait_for(*self._start(shared, owned, group, divisor))
         return flat
 
-    def _reduce(
+    def _start(
         self, shared: list[Gradient], owned: list[list[Gradient]], group: Any, divisor: float
-    ) -> None:
-        wait_for(
+    ) -> list[Pending]:
+        return [
             self._reducer.all_reduce(shared, group, divisor),
             self._reducer.reduce_to_owners(owned, group, divisor),
-        )
+        ]
 
     def _group_and_divisor(self, group: Any, divide: bool) -> tuple[Any, float]:
         optimizer = self._optimizer

@@ -31,6 +31,8 @@ _METHODS: dict[Any, dict[str, str | None]] = {
         **_FLAT_METHODS,
         "allreduce_and_copy_with_multiple_ranks": "small_bucket communication_data_type log divide "
         "process_group bucket_ranks output_bucket",
+        "reduce_ipg_grads": "comm_dtype",
+        "copy_grads_in_partition": None,
         "allreduce_bucket": "bucket communication_data_type rank log divide process_group",
     },
     BF16_Optimizer: {**_FLAT_METHODS, "get_grads_for_norm": "for_clipping"},
@@ -184,6 +186,29 @@ def in_contiguous_bucket(optimizer: Any, dtype: Any) -> list[Tensor]:
     """Return the parameters whose gradients wait there. Two or more begin its storage."""
     waiting = optimizer.ipg_buckets[dtype].params
     return [optimizer.bit16_groups[group][index] for group, index, _ in waiting]
+
+
+def contiguous_bucket_size(optimizer: Any, dtype: Any) -> int:
+    """Return the size of the buffer that holds the waiting gradients of `dtype`, or zero."""
+    if dtype is None or not optimizer.contiguous_gradients:
+        return 0
+    bucket = optimizer.ipg_buckets[dtype]
+    return max(int(optimizer.reduce_bucket_size), bucket.elements) if bucket.elements else 0
+
+
+def renew_bucket(optimizer: Any, dtype: Any) -> None:
+    """Leave the buffer to the gradients that lie in it."""
+    bucket = optimizer.ipg_buckets[dtype]
+    full = bucket.buffer[bucket.index]
+    if optimizer.overlap_comm and full.is_cuda:
+        full.record_stream(optimizer.reduction_stream)
+    bucket.buffer[bucket.index] = full.new_empty(full.shape)
+
+
+def on_reduction_stream(optimizer: Any) -> contextlib.AbstractContextManager[object]:
+    if not optimizer.overlap_comm:
+        return contextlib.nullcontext()
+    return deepspeed.get_accelerator().stream(optimizer.reduction_stream)  # type: ignore[no-any-return]
 
 
 def flat_gradients(optimizer: Any) -> list[Tensor]:

@@ -135,6 +135,14 @@ class ShardedParameter:
             earlier = param.unsharded_accumulated_grad
             param.unsharded_accumulated_grad = waiting if earlier is None else earlier + waiting
 
+    @property
+    def has_gradient_hooks(self) -> bool:
+        return bool(self._param.sharded_param._post_accumulate_grad_hooks)
+
+    def add_to_gradient(self, padded: Tensor) -> None:
+        gradient = self._param.sharded_param.grad._local_tensor
+        gradient += padded[: gradient.numel()].view(gradient.shape).to(gradient.dtype)
+
     def will_be_reduced(self, even_if_unused: bool) -> bool:
         weight = getattr(self._param, "_unsharded_param", None)
         return weight is not None and (
@@ -167,6 +175,10 @@ class _Group(FSDPParamGroup):
         self.unit.reduced = [p for p in self.unit.parameters if p.will_be_reduced(even_if_unused)]
         super().post_backward(*unused)
 
+    def finalize_backward(self) -> None:
+        self.unit.finish_reductions()
+        super().finalize_backward()
+
     @property
     def _all_reduce_process_group(self) -> Any:
         return self.replicas(super()._all_reduce_process_group)
@@ -180,7 +192,8 @@ class ShardedUnit:
             group,
             "fsdp_params mesh_info post_backward gradient_divide_factor is_sharded_post_forward "
             "_all_gather_comm _reduce_scatter_comm _all_reduce_process_group _training_state "
-            "_use_post_forward_mesh _to_sharded _init_mp_dtypes",
+            "_use_post_forward_mesh _to_sharded _init_mp_dtypes finalize_backward "
+            "_all_reduce_hook comm_ctx",
         )
         self._group = group
         self.parameters = [ShardedParameter(param) for param in group.fsdp_params]
@@ -194,6 +207,7 @@ class ShardedUnit:
         self.switch: Switch | None = earlier.switch if earlier else None
         self.decisions: dict[ShardedParameter, Decision] = earlier.decisions if earlier else {}
         self.evaluation: Part
+        self.finish_reductions: Callable[[], None] = lambda: None
         self.holds_rounded = False
         """Whether the last gather was for computing, and not exact."""
         self.shard_group: Any = getattr(group.mesh_info, "shard_process_group", None)
@@ -217,6 +231,19 @@ class ShardedUnit:
     @property
     def divide_factor(self) -> float:
         return float(self._group.gradient_divide_factor)
+
+    @property
+    def only_stores_gradients(self) -> bool:
+        """Whether nothing reads a reduction's results before backward ends."""
+        is_read = self.has_replicas or self._group._all_reduce_hook is not None
+        return not (is_read or any(parameter.has_gradient_hooks for parameter in self.reduced))
+
+    def on_copy_in_stream(self) -> contextlib.AbstractContextManager[object]:
+        """Leave FSDP's stream for gathers, which waits for the last one, for that of the inputs."""
+        streams, module = self._group.comm_ctx, self._group.device_handle
+        if module.current_stream() != getattr(streams, "all_gather_stream", None):
+            return contextlib.nullcontext()
+        return module.stream(streams.all_gather_copy_in_stream)  # type: ignore[no-any-return]
 
     def why_suspended(self) -> str | None:
         return suspended(self.modules)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup, ReduceOp, Work
 
-from msamp._engine.channel import SWITCHED_OFF
-from msamp._engine.guards import collective
+from msamp._engine.channel import SWITCHED_OFF, channel_for
+from msamp._engine.guards import collective, is_in_backward
 from msamp._engine.ops import op_name
 from msamp._engine.settings import forced_compression
 from msamp._formats import FLOAT_DTYPES, Codec, Recipe, check_recipe
@@ -21,6 +21,7 @@ from msamp.fsdp._calls import Calls
 from msamp.fsdp._fsdp2_internals import ShardedParameter, ShardedUnit, sharded_units
 from msamp.fsdp._internals import FULL_PARAMETERS
 from msamp.fsdp._kept import KeptWeight, has_power_of_two_scales
+from msamp.fsdp._late import LateGradients
 from msamp.nn._linear import FP8Linear
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -60,9 +61,10 @@ def switch_on(root: nn.Module, model: nn.Module, switch: Switch) -> bool:
         switch.warn("FSDP has been given a custom all-gather or reduce-scatter")
     if new := [unit for unit in ours if switch.replaces(unit.switch)]:
         decide, evaluation = switch.rule(model), policy.Evaluation(model)
+        late = LateGradients()
         for unit in new:
             with unit.restored():
-                _convert(unit, switch, decide, evaluation)
+                _convert(unit, switch, decide, evaluation, late)
         switch.check(model, (each for unit in ours for each in unit.decisions.values()))
     return bool(units)
 
@@ -82,7 +84,11 @@ def _units(root: nn.Module, model: nn.Module) -> list[ShardedUnit]:
 
 
 def _convert(
-    unit: ShardedUnit, switch: Switch, decide: Decide, evaluation: policy.Evaluation
+    unit: ShardedUnit,
+    switch: Switch,
+    decide: Decide,
+    evaluation: policy.Evaluation,
+    late: LateGradients,
 ) -> None:
     unit.switch, unit.decisions = switch, {p: _decide(decide, p) for p in unit.parameters}
     rounded = (p for p in unit.parameters if unit.shards > 1 and not unit.decisions[p].weight)
@@ -90,7 +96,7 @@ def _convert(
     unit.evaluation = evaluation.part(unit.shard_group, trained)
     gather = _AllGather(unit, switch) if switch.weights else None
     if switch.gradients:
-        reduction = _ReduceScatter(unit, switch)
+        reduction = _ReduceScatter(unit, switch, late)
         unit.set_collectives(gather, reduction, functools.partial(_Replicas, reduction))
     else:
         unit.set_collectives(gather, None, lambda group: group)
@@ -103,6 +109,10 @@ def _decide(decide: Decide, parameter: ShardedParameter) -> Decision:
         decision = decision._replace(weight="has its own gather")
     announce_for(parameter.users, decision)
     return decision
+
+
+def _has_streams(group: ProcessGroup, tensor: Tensor) -> bool:
+    return channel_for(group, tensor.device).tuning.collectives
 
 
 class _Collective:
@@ -138,7 +148,17 @@ class _AllGather(_Collective):
         group: ProcessGroup,
         async_op: bool = False,
     ) -> Work | None:
-        ranks, all_exact = group.size(), self._why_all_exact(async_op)
+        with self._unit.on_copy_in_stream():  # So it is encoded while the last one is on the link.
+            work: Work = self._start(output_tensor, group, self._why_all_exact(async_op))
+        # On the CPU a prefetch overlaps compute only as a Work. On a GPU, FSDP would then put the
+        # next unit's copy-in after this one's copy-out.
+        if async_op or not _has_streams(group, output_tensor):
+            return work
+        work.wait()
+        return None
+
+    def _start(self, output_tensor: Tensor, group: ProcessGroup, all_exact: str | None) -> Any:
+        ranks = group.size()
         self._unit.holds_rounded = all_exact in (None, _ROUNDED_BEFORE)
         width, itemsize = output_tensor.numel() // ranks, output_tensor.element_size()
         spans, kept, start = [], [], 0
@@ -165,9 +185,7 @@ class _AllGather(_Collective):
                 start += length
         cut = Cut(tuple(spans), width, in_every_shard=True)
         wholes, shards, cuts = zip((output_tensor, None, cut), *apart, strict=True)
-        # On the CPU a prefetch overlaps compute only as a Work. On a GPU, FSDP would then put the
-        # next unit's copy-in after this one's copy-out.
-        call = self._calls.weights(group, async_op or output_tensor.is_cpu)
+        call = self._calls.weights(group, async_op=True)
         held = [*kept, *(s for s in shards if s is not None)]  # Made on the copy-in stream.
         return _lists.all_gather(call, wholes, shards, cuts, kept=kept, held=held)
 
@@ -199,6 +217,10 @@ class _AllGather(_Collective):
 
 
 class _ReduceScatter(_Collective):
+    def __init__(self, unit: ShardedUnit, switch: Switch, late: LateGradients) -> None:
+        super().__init__(unit, switch)
+        self._late, unit.finish_reductions = late, late.finish
+
     @collective
     def __call__(
         self,
@@ -211,6 +233,15 @@ class _ReduceScatter(_Collective):
         cut = Cut(self._spans(output_tensor), output_tensor.numel(), in_every_shard=True)
         divides = op_name(op) == "PREMUL_SUM"  # After set_gradient_divide_factor.
         call = self._calls.gradients(group, self._unit.why_suspended(), self._unit.has_replicas)
+        # FSDP divides no result of AVG.
+        may_be_late = op_name(op) == "AVG" and self._unit.only_stores_gradients
+        if may_be_late and is_in_backward() and not _has_streams(group, output_tensor):
+            call, result = call._replace(async_op=True), torch.empty_like(output_tensor)
+            work: Any = _lists.reduce_scatter(call, [result], [input_tensor], [cut], op)
+            output_tensor.zero_()
+            self._late.add(work, result, self._unit.reduced)
+            return
+        self._late.finish()
         op = ReduceOp.AVG if divides else op
         _lists.reduce_scatter(call, [output_tensor], [input_tensor], [cut], op)
         if divides:
