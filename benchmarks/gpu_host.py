@@ -17,6 +17,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+import msamp.distributed as md
 from msamp._bench import launch, races
 from msamp._bench.timing import OURS
 from msamp._engine import settings
@@ -35,6 +36,15 @@ def microseconds(call: Callable[[], object], device: torch.device) -> float:
     return statistics.median(times[2:])
 
 
+def unmanaged_mib(device: torch.device) -> int:
+    """Return what CUDA's contexts and NCCL hold on the GPU."""
+    reserved = torch.zeros(torch.cuda.device_count(), device=device)
+    reserved[device.index] = torch.cuda.memory_reserved(device)
+    dist.all_reduce(reserved)
+    free, total = torch.cuda.mem_get_info(device)
+    return (total - free - int(reserved[device.index])) >> 20
+
+
 def run(rank: int, store: str) -> None:
     os.environ.update(MSAMP_NODE=str(rank // PER_NODE), MSAMP_COMPRESS="1")
     on_gpu = torch.cuda.is_available()
@@ -42,6 +52,10 @@ def run(rank: int, store: str) -> None:
     dist.init_process_group("nccl" if on_gpu else "gloo", store, world_size=RANKS, rank=rank)
     open_channel(dist.group.WORLD, device, tuning=settings.for_collectives())
     lines = [f"{'host microseconds':26}{'values':>10}{'bf16':>8}{OURS:>8}"]
+    if on_gpu:
+        before = unmanaged_mib(device)
+        md.all_reduce(torch.ones(1 << 22, device=device))
+        lines.insert(0, f"msamp's groups take {unmanaged_mib(device) - before} MiB of this GPU")
     for name in races.COLLECTIVES:
         for numel in (25 << 18, 64 << 20) if on_gpu else (1 << 14,):
             (race,) = races.collective(name, numel, device, "e4m3")

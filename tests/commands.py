@@ -56,7 +56,7 @@ def behind_a_link(layout, *words):
     """Run Python on nodes whose link counts bytes. Return the JSON objects that it prints."""
     if not _has_links():
         pytest.skip("slow-link needs root, iproute2 and network namespaces")
-    ranks, found = math.prod(map(int, layout.split("x"))), []
+    ranks, found = sum(math.prod(map(int, each.split("x"))) for each in layout.split("+")), []
     with subprocess.Popen([SLOW_LINK, "none", layout, "sh", "-c", STAND_IN], stdout=PIPE) as link:
         try:
             pids = [int(link.stdout.readline()) for _ in range(ranks)]

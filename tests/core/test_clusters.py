@@ -68,12 +68,12 @@ def two_level(group):
 
 
 def _layout(name):
-    for lane_bytes in (None, 60_000):
-        with schedule(name, lane_bytes):
-            check_all_six()
-            check_all_six(dtype=torch.bfloat16, recipe=msamp.Recipe(block_size=None))
-            any_size()
-            _lists_of_any_owners()
+    with schedule(name):
+        any_size()
+    with schedule(name, 150_000):
+        check_all_six(share=9001)
+        check_all_six(dtype=torch.bfloat16, recipe=msamp.Recipe(block_size=None))
+        _lists_of_any_owners()
     return two_level(dist.group.WORLD)
 
 

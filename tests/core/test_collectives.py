@@ -28,7 +28,7 @@ from msamp._engine.channel import channel_for
 
 ALWAYS = Recipe(min_numel=0)
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-LAYOUTS = {"2": (0, 0), "3": (0, 0, 0), "2x2": (0, 0, 1, 1), "3+1": (0, 0, 1, 0)}
+LAYOUTS = {"2": (0, 0), "3": (0, 0, 0), "2x2": (0, 0, 1, 1), "2+1": (0, 1, 0)}
 
 
 @pytest.fixture(scope="module", params=LAYOUTS)
@@ -264,9 +264,9 @@ def _cancelling():
         assert [*x.tolist(), share.item()] == [expected] * 5
 
 
-@pytest.mark.parametrize("name", ["4", "2x2"])
-def test_exact_16_bit_sums_are_made_in_float32(ranks, name):
-    ranks(nodes=LAYOUTS[name]).run(_cancelling)
+@pytest.mark.parametrize("nodes", [(0, 0, 0, 0), (0, 0, 1, 1), (0, 0, 1, 0)], ids=str)
+def test_exact_16_bit_sums_are_made_in_float32(ranks, nodes):
+    ranks(nodes=nodes).run(_cancelling)
 
 
 def _views():

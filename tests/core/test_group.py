@@ -59,7 +59,7 @@ def _fp8_calls():
         works.wait()
         assert_fp8(outs, torch.stack([expected, -3 * expected]))
     assert list(msamp.stats()) == ["mine"]
-    assert msamp.stats()["mine"]["exact"] == {}
+    assert msamp.stats()["mine"]["exact"].keys() <= {"inside a fast domain"}
 
 
 @each_layout

@@ -64,13 +64,18 @@ class Job:
             if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
                 copied[index], nbytes = tensor, overlaps.span_bytes(tensor)
             self.extents.append((start, start + nbytes, index in written))
-        if len(self.extents) > 1 and overlaps.collide(self.extents):
-            pieces, equal_cuts = self.plan.layout.pieces, not self.plan.is_dense
-            if copied or not overlaps.can_share_memory(
-                pieces, addresses_of(self.tensors), equal_cuts
-            ):
-                copied |= {index: self.tensors[index] for index in written}
-        return dict(sorted(copied.items()))
+        return copied
+
+    def _separate_outputs(self, site: Site) -> None:
+        """Have the outputs copied too, if one could be written before an input in it is read."""
+        if len(self.extents) < 2 or not overlaps.collide(self.extents):
+            return
+        plan, addresses = self.plan, addresses_of(self.tensors)
+        equal_cuts = not plan.is_dense and not site.topology.has_riders
+        if self.originals or not overlaps.can_share_memory(
+            plan.layout.pieces, addresses, equal_cuts
+        ):
+            self.originals |= {index: self.tensors[index] for index in sorted(plan.written)}
 
     def compile(self) -> Site:
         site = self._locate()
@@ -84,6 +89,7 @@ class Job:
         if self.before is not None:
             self.before()
         assert plan.chunks is not None
+        self._separate_outputs(site)
         for index, tensor in self.originals.items():
             self._use(
                 index, torch.empty_like(tensor, memory_format=torch.contiguous_format).copy_(tensor)

@@ -39,12 +39,11 @@ def can_share_memory(pieces: Pieces, addresses: Sequence[int], equal_cuts: bool)
     """Return whether inputs and outputs that overlap are safe without a copy.
 
     They are if each value is read by the chunk that overwrites it. That holds for a piece in place.
-    With `equal_cuts` it also holds where each owner has one piece each way, since those two are
-    cut alike.
+    With `equal_cuts` it also holds where each owner has one piece, since those are cut alike.
     """
     base, shares = np.array(addresses), np.bincount(pieces.owner * 2 + (pieces.source_type == NONE))
     twins = equal_cuts and shares.max(initial=0) <= 1
-    identity = pieces.owner if twins else pieces.number
+    identity = pieces.wire if twins else pieces.number
     sides = []
     for written, (tensor, at, types) in enumerate(
         [
