@@ -1,11 +1,15 @@
 """What every integration that rounds activations has to meet, on the benchmarks' workloads."""
 
+from unittest import mock
+
 import pytest
 import torch
+import torch.distributed as dist
 from checks import error
 from commands import behind_a_link
 
 import msamp
+from msamp._engine.channel import Channel
 
 INT8 = msamp.Recipe("int8")
 BY_THE_RULE = {"embedding", "output head", "router", "one-dimensional", "not a linear weight"}
@@ -27,6 +31,23 @@ def assert_tracks_stock(workload, kind, steps=12):
         print(f"gradients {gap:.2%}, loss {ours[-1][0] / stock[-1][0] - 1:+.3%}")
         assert stock[-1][0] < stock[0][0]
         assert ours[-1][0] == pytest.approx(stock[-1][0], rel=0.0025)
+
+
+def assert_exact_inside_nvlink(workload, kind):
+    """On a rank: NVLink joins ranks 0 and 1. Alone they are stock, and with others round less."""
+    rank = dist.get_rank()
+    with (
+        mock.patch.object(Channel, "nvlink_domain", 1 + rank // 2),
+        workload as make,
+    ):
+        stock, ours = (make(recipe, torch.float32, 8)(0)[1] for recipe in (None, INT8))
+    traffic = msamp.stats()[kind]
+    assert ("one NVLink domain" in traffic["exact"]) == (rank < 2)
+    if dist.get_world_size() == 2:
+        assert torch.equal(ours, stock)
+    else:
+        assert 0 < error(ours, stock) < 0.02
+        assert (traffic["bytes_sent"] < traffic["bytes_if_exact"]) == (rank > 0)
 
 
 def assert_mostly_compressed(workload, kind):

@@ -9,9 +9,9 @@ ON_GPU = DEVICE.type == "cuda"
 BACKEND = "cpu:gloo,cuda:nccl" if ON_GPU else "gloo"
 
 
-def take_a_gpu(rank, ranks):
+def take_a_gpu(rank):
     """Ranks share one if they must. Call it after the launcher's variables are set."""
     from msamp._bench import launch
 
-    index = launch.gpu_of(rank, ranks).index
+    index = launch.gpu_of(rank).index
     os.environ.update(LOCAL_RANK=str(index), MSAMP_COMPRESS="1")

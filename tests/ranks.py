@@ -88,7 +88,7 @@ def _join(rank, nodes, store):
         GLOO_SOCKET_IFNAME="lo",
     )
     if ON_GPU:
-        take_a_gpu(rank, MOST_RANKS)
+        take_a_gpu(rank)
     timeout = timedelta(seconds=TIMEOUT / 2)
     dist.init_process_group(BACKEND, f"file://{store}", timeout, len(nodes), rank)
 

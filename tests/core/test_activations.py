@@ -9,6 +9,7 @@ import torch.distributed as dist
 import torch_workloads as workloads
 from activation_checks import (
     INT8,
+    assert_exact_inside_nvlink,
     assert_half_the_bytes_on_the_link,
     assert_mostly_compressed,
     assert_tracks_stock,
@@ -220,3 +221,12 @@ def _unlike_stages():
 def test_a_neighbour_with_another_recipe_or_none_is_an_error(ranks):
     ranks(2).run(_unlike_stages)
     ranks(2, fresh=True)
+
+
+def _inside_nvlink():
+    assert_exact_inside_nvlink(workloads.pipeline(), "pipeline")
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_stages_that_nvlink_joins_exchange_exact_values(ranks, size):
+    ranks(size).run(_inside_nvlink)

@@ -6,6 +6,7 @@ import random
 import sys
 import threading
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -29,7 +30,7 @@ import msamp.distributed as md
 from msamp._bench import gpt
 from msamp._engine import topology
 from msamp._engine.channel import channel_for
-from msamp._engine.transports import Sends
+from msamp._engine.transports import Collectives, Sends
 from msamp.ddp import FP8HookState, fp8_compress_hook
 from msamp.distributed import sharded
 
@@ -61,6 +62,30 @@ def _lists_of_any_owners():
     for src in range(size):
         md.broadcast(x := normal(4096, seed=rank), src)
         assert_same_bits(x, on_the_wire(normal(4096, seed=src)))
+
+
+def _one_owner(name):
+    rank, size = dist.get_rank(), dist.get_world_size()
+
+    class Checked(Collectives):
+        def post(self, transfer, sent, *more):
+            assert transfer.dtype == torch.uint8 or not sent.view(transfer.dtype).isnan().any()
+            return super().post(transfer, sent, *more)
+
+    parts = {"transport": Checked(dist.group.WORLD, torch.device("cpu"))} if name != "sends" else {}
+    with mock.patch.dict(os.environ, TORCH_NCCL_NAN_CHECK="1"), schedule(name, **parts) as channel:
+        for owner in range(size):
+            for lane in channel.scheduler._idle:
+                lane.scratch.data.fill_(255)
+            owned = [[normal(60_000 if r == owner else 2501, seed=rank)] for r in range(size)]
+            sharded.reduce_scatter(owned[rank], owned)
+            (got,) = owned[rank]
+            assert error(got, sum(of_each_rank(len(got)))) < TWO_ROUNDINGS
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_any_rank_may_own_most_of_a_call_and_torchs_nan_check_finds_nothing(ranks, name):
+    ranks(nodes=(0, 0, 1)).run(_one_owner, name)
 
 
 def two_level(group):

@@ -96,6 +96,15 @@ def test_gpus_share_a_domain_if_nccl_can_use_nvlink(monkeypatch, library, variab
     assert domains_of_four(monkeypatch) == domains
 
 
+def test_ranks_that_nccl_takes_for_separate_hosts_share_no_domain(monkeypatch):
+    monkeypatch.setattr(pynvml, "nvmlLib", Library(switch=True))
+    monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+    assert domains_of_four(monkeypatch) == "aaaa"
+    here = fast_links.domain(torch.device("cuda", 0))
+    monkeypatch.setenv("NCCL_HOSTID", "another")
+    assert fast_links.domain(torch.device("cuda", 0)) != here
+
+
 def test_amds_gpus_share_a_domain_if_they_are_in_one_hive(monkeypatch, tmp_path):
     files = ["cpu_cores_count 64\nlocation_id 0\ndomain 0\nhive_id 0\n"]
     for gpu, hive in enumerate([2**63 + 5, 2**63 + 5, 9, 0]):
@@ -188,12 +197,18 @@ def test_this_torchs_default_gpu_back_end_is_recognised_and_its_options_are_kept
     assert given.is_high_priority_stream
 
 
+def test_sends_need_no_other_rank_to_start_on_a_cpus_back_end():
+    with clusters.fake_group(2):
+        md.isend(torch.ones(32, 128), 0).wait()
+    assert msamp.stats()["send"]["bytes_sent"] > 0
+
+
 def _sends():
     rank, rows = dist.get_rank(), functools.partial(normal, 32, 128)
     got = [torch.empty(32, 128) for _ in range(2)]
     batch = [dist.P2POp(dist.isend, rows(seed=rank), (rank + step) % 3) for step in (1, 2)]
     batch += [dist.P2POp(dist.irecv, x, (rank + 1 + i) % 3) for i, x in enumerate(got)]
-    with named("nccl2"), in_domain("pair" if rank < 2 else None), schedule("sends"):
+    with named("nccl2"), in_domain("pair" if rank < 2 else "other"), schedule("sends"):
         for work in md.batch_isend_irecv(batch):
             work.wait()
     for index, x in enumerate(got):

@@ -50,7 +50,7 @@ def assert_all_same(results, expected, finite=True):
 
 
 def own_device(kind):
-    return launch.gpu_of(dist.get_rank(), MOST_RANKS) if kind == "cuda" else CPU
+    return launch.gpu_of(dist.get_rank()) if kind == "cuda" else CPU
 
 
 @contextlib.contextmanager

@@ -113,6 +113,10 @@ def test_a_measured_bandwidth_stands_for_the_slowest_link(capsys):
 
     assert report("--nodes 4x8 --busbw 11GB/s") == report("--nodes 4x8 --link 88gbit")
     assert report("--nodes 1x8 --busbw 11GB/s") == report("--nodes 1x8 --node-link 11GB/s")
+    for cluster in ("--nodes 36x4 --nvlink 72", "--nodes 1x8 --nvlink 2"):
+        stock = json.loads(report(f"{cluster} --busbw 10GB/s"))["forecasts"]["stock bf16"]
+        seconds = stock["link_seconds"] or stock["inside_node_seconds"]
+        assert seconds == pytest.approx(4 * 7e9 / 10e9, rel=0.13)
 
 
 @pytest.mark.parametrize(

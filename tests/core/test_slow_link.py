@@ -159,6 +159,11 @@ def _falls_back(name):
         assert reasons == [[MORE_THAN_STOCK] * (each != 2 or name != "sends") for each in range(4)]
         # A bucket that is mostly exact, in two dtypes.
         sharded.all_reduce(mixed := [x.clone(), x[:3000].float()], exact=["excluded", None])
+        assert f"excluded; {MORE_THAN_STOCK}" in msamp.stats()["all_reduce"]["exact"]
+        if name == "sends":
+            large = torch.full((100_000,), 30_000, dtype=torch.float16)
+            sharded.all_reduce([large], dist.ReduceOp.AVG, exact=["excluded"])
+            assert (large == 30_000).all()
     assert error(summed, total) < 0.005
     assert_replicated(summed)
     assert error(on_last, total) < 0.005 if rank == size - 1 else torch.equal(on_last, x)

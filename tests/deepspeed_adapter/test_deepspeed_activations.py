@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from activation_checks import (
+    assert_exact_inside_nvlink,
     assert_half_the_bytes_on_the_link,
     assert_mostly_compressed,
     assert_tracks_stock,
@@ -35,6 +36,17 @@ def _meets_the_bounds(name, options):
 )
 def test_training_tracks_stock_with_most_bytes_compressed(ranks, size, name, options):
     ranks(size).run(_meets_the_bounds, name, options)
+
+
+def _inside_nvlink():
+    runs.deepspeed()
+    import deepspeed_workloads as workloads
+
+    assert_exact_inside_nvlink(workloads.pipeline(), "deepspeed_pipeline")
+
+
+def test_stages_that_nvlink_joins_exchange_exact_values(ranks):
+    ranks(2).run(_inside_nvlink)
 
 
 def test_the_link_carries_half_the_bytes():

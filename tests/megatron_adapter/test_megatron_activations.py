@@ -5,6 +5,7 @@ import pytest
 import torch
 from activation_checks import (
     INT8,
+    assert_exact_inside_nvlink,
     assert_half_the_bytes_on_the_link,
     assert_mostly_compressed,
     assert_tracks_stock,
@@ -41,6 +42,18 @@ def _meets_the_bounds(settings):
 @pytest.mark.parametrize("case", CASES)
 def test_training_tracks_stock_with_most_bytes_compressed(ranks, case):
     ranks(CASES[case][0]).run(_meets_the_bounds, CASES[case][1])
+
+
+def _inside_nvlink(settings):
+    assert_exact_inside_nvlink(workloads.gpt(**settings), "megatron_pipeline")
+
+
+@pytest.mark.parametrize(
+    ("size", "settings"),
+    [CASES["interleaved"], (3, {"num_layers": 3, "pipeline_model_parallel_size": 3})],
+)
+def test_stages_that_nvlink_joins_exchange_exact_values(ranks, size, settings):
+    ranks(size).run(_inside_nvlink, settings)
 
 
 def test_the_link_carries_half_the_bytes():

@@ -62,7 +62,7 @@ _CALLERS: dict[str, tuple[str, str | None]] = {
 
 def of_ours(reason: str | None) -> str | None:
     """Return the switch for what msamp has left exact, if it is not by design."""
-    return _OF_OURS.get(reason or "")
+    return _OF_OURS.get((reason or "").partition(";")[0])
 
 
 def of_others(collective: str, tensors: Sequence[Tensor]) -> tuple[str, str | None]:

@@ -89,19 +89,18 @@ def _local_rank(
         function(device, *args)
 
 
-def gpu_of(rank: int, ranks: int) -> torch.device:
+def gpu_of(rank: int) -> torch.device:
     """Select a GPU for one of this host's ranks. Call it before the process first uses NCCL.
 
-    Where there are too few, ranks share one. NCCL allows that if it takes them for separate hosts.
+    NCCL is told that they are separate hosts, so that they may share a GPU and pose as nodes.
     """
-    if torch.cuda.device_count() < ranks:
-        os.environ.update(
-            NCCL_HOSTID=f"msamp-{rank}",
-            NCCL_SOCKET_IFNAME="lo",
-            NCCL_IB_DISABLE="1",
-            NCCL_MNNVL_ENABLE="0",
-            NCCL_NVLS_ENABLE="0",
-        )
+    os.environ.update(
+        NCCL_HOSTID=f"msamp-{rank}",
+        NCCL_SOCKET_IFNAME="lo",
+        NCCL_IB_DISABLE="1",
+        NCCL_MNNVL_ENABLE="0",
+        NCCL_NVLS_ENABLE="0",
+    )
     torch.cuda.set_device(device := torch.device("cuda", rank % torch.cuda.device_count()))
     return device
 

@@ -73,7 +73,11 @@ def _cluster(args: argparse.Namespace) -> Cluster:
         if link if nodes > 1 else inside:
             given = "--link" if nodes > 1 else "--node-link"
             raise UsageError(f"--busbw and {given} describe the same link: give one of them")
-        link, inside = (args.busbw, inside) if nodes > 1 else (link, args.busbw)
+        joined = max(args.nvlink or 1, 1)  # They share it.
+        if nodes > 1:
+            link = args.busbw / max(joined // per_node, 1)
+        else:
+            inside = args.busbw / (joined if joined < per_node else 1)
     nvlink = 1 if inside and inside < cluster.FASTEST_PCIE else per_node
     nvlink = nvlink if args.nvlink is None else min(max(args.nvlink, 1), nodes * per_node)
     if max(nvlink, per_node) % min(nvlink, per_node) or nodes * per_node % nvlink:

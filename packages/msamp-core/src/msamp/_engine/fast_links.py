@@ -37,6 +37,12 @@ def _is(variable: str, *values: str) -> bool:
     return os.environ.get(variable, "").strip().upper() in values
 
 
+def _host() -> str:
+    """As NCCL tells hosts apart. Containers on two machines may have one name."""
+    boot = Path("/proc/sys/kernel/random/boot_id")
+    return os.environ.get("NCCL_HOSTID") or f"{socket.gethostname()} {boot.read_text()}"
+
+
 def _rack(handle: Any) -> str | None:
     """NCCL's NVLink between hosts needs cuMem, and can be switched off."""
     if _is("NCCL_MNNVL_ENABLE", "0") or _is("NCCL_CUMEM_ENABLE", "0"):
@@ -54,7 +60,7 @@ def _switch(handle: Any) -> str | None:
         with contextlib.suppress(pynvml.NVMLError):  # The GPU has no such link, or it is down.
             far_end = pynvml.nvmlDeviceGetNvLinkRemoteDeviceType(handle, link)
             if far_end == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
-                return f"switch of {socket.gethostname()}"
+                return f"switch of {_host()}"
     return None
 
 
@@ -68,7 +74,7 @@ def _bridged(handle: Any) -> str | None:
     found = [pynvml.nvmlDeviceGetUUID(handle)]
     for known in found:  # It grows.
         found += [uuid for uuid in gpus if uuid not in found and _linked(gpus[known], gpus[uuid])]
-    return " ".join(sorted(found)) if len(found) > 1 else None
+    return f"{sorted(found)} of {_host()}" if len(found) > 1 else None
 
 
 def _linked(first: Any, second: Any) -> bool:
@@ -87,5 +93,5 @@ def _xgmi_hive(gpu: Any) -> str | None:
                 key: int(value) for key, value in map(str.split, file.read_text().splitlines())
             }
             if (facts["domain"], facts["location_id"] >> 3) == address and facts["hive_id"]:
-                return f"hive {facts['hive_id']} of {socket.gethostname()}"
+                return f"hive {facts['hive_id']} of {_host()}"
     return None

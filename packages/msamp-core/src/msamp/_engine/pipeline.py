@@ -4,6 +4,7 @@ The order in which a job posts and awaits its transfers depends only on its plan
 So all ranks keep the same order, and none can wait for a message that another has yet to reach.
 """
 
+import os
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,8 @@ from msamp._engine.job import Job
 from msamp._engine.steps import Chunk, Launch, Step, Transfer
 from msamp._engine.transports import Transport
 from msamp._kernels.seeds import derive
+
+_NAN_CHECKS = ("TORCH_NCCL_NAN_CHECK", "TORCH_DIST_NAN_CHECK")
 
 
 class _Posting(threading.local):
@@ -33,6 +36,7 @@ class Lane:
         self._device, self._full_bytes = device, full_bytes
         self.scratch = torch.empty(0, dtype=torch.uint8, device=device)
         self._nbytes = 0
+        self._is_checked = "1" in map(os.environ.get, _NAN_CHECKS)
 
     def make_room(self, nbytes: int) -> None:
         """There are only two sizes, since the allocator keeps every buffer that is outgrown."""
@@ -42,6 +46,9 @@ class Lane:
             size = small if nbytes <= small else max(nbytes, self._full_bytes)
             self.scratch = torch.empty(size, dtype=torch.uint8, device=self._device)
             self._nbytes = size
+        if self._is_checked:  # The gaps between values would hold old codes, some of them NaN.
+            self.enter()
+            self.scratch.zero_()
 
     def enter(self) -> None:
         """Called before each run of steps."""

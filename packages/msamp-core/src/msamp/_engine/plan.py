@@ -7,10 +7,11 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from msamp._engine import algorithms, preludes, slow_link, stock
 from msamp._engine.draft import Draft, Site
-from msamp._engine.layout import FLOAT32, ITEMSIZE, Context, Layout, Pieces, is_real
+from msamp._engine.layout import FLOAT32, ITEMSIZE, TYPE_OF, Context, Layout, Pieces, is_real
 from msamp._engine.ops import SUMS, ByTorch, Reducer
 from msamp._engine.slow_link import MORE_THAN_STOCK, TOLERATED_BYTES
 from msamp._engine.steps import Chunk
@@ -67,6 +68,8 @@ class Plan:
             self._spare_pairs(site)
         elif not self.is_dense and self._sends_more_than_stock(site):
             self.exceeds_stock = True
+            reasons = [each and f"{each}; {MORE_THAN_STOCK}" for each in self.layout.reasons]
+            self.layout = self.layout._replace(reasons=reasons)
             self._leave_exact(True, MORE_THAN_STOCK)
         drafts, codec = list(self._drafts(site)), self.layout.codec
         self.scratch_bytes = max((draft.scratch_bytes for draft in drafts), default=0)
@@ -135,7 +138,9 @@ class Plan:
         if request.op is not None:
             is_summed = request.op in SUMS and not request.reducer and not self.is_uncompressed
             pieces = pieces.take(is_real(pieces.plain) & is_summed)
-        if not len(pieces.numel):
+        # Gloo divides after it has summed, so its average of float16 can overflow.
+        overflows = request.op == "AVG" and not site.tuning.collectives
+        if not len(pieces.numel) or (overflows and TYPE_OF[torch.float16] in pieces.plain):
             return False
         call = request.collective, pieces, codec, site, request.root
         return slow_link.of_ours(*call) > slow_link.of_stock(*call) + TOLERATED_BYTES

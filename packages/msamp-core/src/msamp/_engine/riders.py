@@ -52,6 +52,7 @@ class Handover:
         self._held, self._carried = sizes(held, carrier), sizes(carried, holder)
         self._topology = topology
         self.held_bytes = int(self._held.sum(1).max())
+        self.carried_bytes = int(self._carried.sum(1).max())
         self.in_held = starts_in_runs(nbytes * held, messages.chunk)
         """For each segment, if this rank holds it: where it is among those of its chunk."""
         self.in_carried = starts_in_runs(nbytes[carried], messages.chunk[carried])

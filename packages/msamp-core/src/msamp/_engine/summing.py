@@ -51,7 +51,9 @@ class Summing:
         elif topology.two_level:
             coded = (self.pieces.wire == CODED).any()
             widened = max(4 / self._codec.bytes_a_value, 1) if coded else 1
-            cost += widened * (1 if tuning.collectives else 2)
+            cost += widened * (
+                (1 if tuning.collectives else 2) + topology.has_riders / topology.size
+            )
         return Cutter(self._codec, owners, tuning, cost)
 
     def collect(self, draft: Draft, messages: Messages) -> "Rows":
@@ -205,12 +207,12 @@ class Rows(NamedTuple):
         self.draft.launch(table, self.chunk, Stage(self.codec))
 
     def reduce_to_holders(self, messages: Messages, pieces: Pieces) -> None:
-        """The same where there are riders. The start of the scratch is free by now."""
+        """The same where there are riders. What it holds arrives at the scratch's start."""
         segments, codec = messages.segments, self.codec
         wire = np.where(segments.wire == CODED, FLOAT32, segments.wire)
         messages = messages.with_segments(segments._replace(wire=wire))
         handover = Handover(messages, pieces, messages.segments.nbytes(codec), self.topology)
-        at = handover.held_bytes
+        at = self.draft.reserve(max(handover.carried_bytes, self.row_bytes.max()))
         if self.how.reducer:
             self._call_reducer(np.full(messages.chunks, at))
         else:

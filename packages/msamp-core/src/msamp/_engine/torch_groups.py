@@ -35,7 +35,8 @@ def global_ranks(group: ProcessGroup) -> tuple[int, ...]:
 
 
 def timeout_of(group: ProcessGroup, device: torch.device) -> timedelta:
-    return backend_of(group, device).options._timeout  # type: ignore[no-any-return]
+    options = getattr(backend_of(group, device), "options", None)
+    return getattr(options, "_timeout", dist.default_pg_timeout)
 
 
 def set_timeout(group: ProcessGroup, device: torch.device, timeout: timedelta) -> None:

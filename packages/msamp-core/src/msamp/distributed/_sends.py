@@ -121,9 +121,10 @@ def _prepare(operation: dist.P2POp, recipe: Recipe) -> tuple[dist.P2POp, _Step, 
 def _why_exact_with(operation: dist.P2POp) -> str | None:
     """The first time, a GPU waits for the other end to name its domain, as NCCL's send does."""
     group, device = real_group(operation.group), operation.tensor.device
-    if torch_groups.goes_through_the_host(group, device):
-        return None
     channel, known = channel_for(group, device), _domains.setdefault(group, {})
+    on_gpu_links = device.type != "cpu" and not torch_groups.goes_through_the_host(group, device)
+    if not (on_gpu_links or channel.nvlink_domain):
+        return None
     if (peer := operation.group_peer) not in known:
         mailbox = Mailbox(group, device)
         mailbox.put(f"domain {group.rank()}", str(channel.nvlink_domain))
