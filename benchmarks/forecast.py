@@ -19,9 +19,9 @@ from torch.nn.parallel import DistributedDataParallel
 import msamp
 from msamp._bench.timing import OURS, Race, measure
 from msamp._cli.arguments import rate
-from msamp._forecast.cluster import NVLINK_BITS_A_SECOND, Cluster
-from msamp._forecast.model import Model
-from msamp._forecast.step import FORMATS, STOCK, STRATEGIES, Job, forecast
+from msamp._cli.forecast.cluster import NVLINK_BITS_A_SECOND, Cluster
+from msamp._cli.forecast.model import Model
+from msamp._cli.forecast.step import FORMATS, STOCK, STRATEGIES, Job, forecast
 
 WIDTH, LAYERS = 1024, 4
 

@@ -20,8 +20,8 @@ import torch.distributed as dist
 import msamp.distributed as md
 from msamp._bench import launch, races
 from msamp._bench.timing import OURS
-from msamp._engine import settings
-from msamp._engine.channel import open_channel
+from msamp._wire.running import settings
+from msamp._wire.running.channel import open_channel
 
 RANKS, PER_NODE = 4, 2
 

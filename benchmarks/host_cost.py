@@ -9,7 +9,7 @@ each launch and each collective adds its own cost to the Python time.
 import statistics
 import time
 
-from msamp._bench import clusters
+import clusters
 
 
 def milliseconds(call) -> float:

@@ -9,7 +9,7 @@ from checks import error
 from commands import behind_a_link
 
 import msamp
-from msamp._engine.channel import Channel
+from msamp._wire.running.channel import Channel
 
 INT8 = msamp.Recipe("int8")
 BY_THE_RULE = {"embedding", "output head", "router", "one-dimensional", "not a linear weight"}

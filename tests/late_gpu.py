@@ -18,9 +18,9 @@ from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from msamp._engine import channel, settings, streamed
-from msamp._engine.transports import Collectives
 from msamp._kernels import backends
+from msamp._wire.running import channel, settings, streamed
+from msamp._wire.running.transports import Collectives
 
 CPU = torch.device("cpu")
 _IN_BETWEEN = ("_engine.work", "_engine.guards", "torch._compile", "_dynamo.eval_frame")

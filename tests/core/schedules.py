@@ -5,8 +5,8 @@ import contextlib
 import torch
 import torch.distributed as dist
 
-from msamp._engine import settings
-from msamp._engine.channel import channel_for, open_channel
+from msamp._wire.running import settings
+from msamp._wire.running.channel import channel_for, open_channel
 
 CPU = torch.device("cpu")
 SCHEDULES = ["sends", "collectives"]

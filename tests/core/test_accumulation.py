@@ -14,8 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import msamp
+from msamp._wire.running_sums import RunningSums
 from msamp.ddp import FP8HookState, fp8_compress_hook
-from msamp.distributed._running_sum import RunningSums
 
 MICRO_BATCHES = 64
 

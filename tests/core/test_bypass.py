@@ -16,9 +16,9 @@ from workloads import all_six, ddp_gradients
 import msamp
 import msamp.distributed as md
 from msamp import DistOp, Dtypes, TensorDist
-from msamp._engine import entry
-from msamp._engine.topology import Topology
-from msamp._engine.transports import Collectives
+from msamp._wire import entry
+from msamp._wire.planning.topology import Topology
+from msamp._wire.running.transports import Collectives
 from msamp.distributed import mappings, sharded
 
 NVLINK, OFF = "one NVLink domain", "MSAMP_COMPRESS=0"

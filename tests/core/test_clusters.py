@@ -28,9 +28,9 @@ from workloads import all_six
 import msamp
 import msamp.distributed as md
 from msamp._bench import gpt
-from msamp._engine import topology
-from msamp._engine.channel import channel_for
-from msamp._engine.transports import Collectives, Sends
+from msamp._wire.planning import topology
+from msamp._wire.running.channel import channel_for
+from msamp._wire.running.transports import Collectives, Sends
 from msamp.ddp import FP8HookState, fp8_compress_hook
 from msamp.distributed import sharded
 

@@ -24,7 +24,7 @@ from workloads import all_six
 import msamp
 import msamp.distributed as md
 from msamp import Recipe
-from msamp._engine.channel import channel_for
+from msamp._wire.running.channel import channel_for
 
 ALWAYS = Recipe(min_numel=0)
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.nn.parallel import DistributedDataParallel
 
 import msamp
-from msamp._initialize import _watch_for_ddp
+from msamp._switch.initialize import _watch_for_ddp
 
 
 class _Model(nn.Sequential):

@@ -14,7 +14,8 @@ from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.distributed.tensor import Replicate, Shard, parallel
 
 import msamp
-from msamp.distributed import _meeting, tensor_parallel
+from msamp._policy import meeting as _meeting
+from msamp.distributed import tensor_parallel
 
 X = normal(8, 8, 128)
 

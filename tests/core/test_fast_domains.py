@@ -5,6 +5,7 @@ import functools
 from types import SimpleNamespace
 from unittest import mock
 
+import clusters
 import pynvml
 import pytest
 import torch
@@ -15,9 +16,8 @@ from torch.distributed import distributed_c10d as c10d
 
 import msamp
 import msamp.distributed as md
-from msamp._bench import clusters
-from msamp._engine import fast_links, subgroups, torch_groups
-from msamp._engine.topology import Topology
+from msamp._wire.planning.topology import Topology
+from msamp._wire.running import fast_links, subgroups, torch_groups
 
 
 class Library:

@@ -8,7 +8,7 @@ import torch
 from checks import assert_same_bits
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 
-from msamp._engine.work import Work
+from msamp._wire.running.work import Work
 from msamp.fsdp._fsdp2_internals import ShardedUnit
 
 

@@ -31,10 +31,10 @@ from workloads import all_six, ddp_gradients, hot_paths
 import msamp
 import msamp.distributed as md
 from msamp._bench import launch
-from msamp._engine import settings
-from msamp._engine.channel import open_channel
-from msamp._engine.transports import Collectives
 from msamp._kernels import backends, codec
+from msamp._wire.running import settings
+from msamp._wire.running.channel import open_channel
+from msamp._wire.running.transports import Collectives
 
 GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 each_device = pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=GPU)])

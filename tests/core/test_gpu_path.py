@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import clusters
 import gpu_check
 import pytest
 import torch
@@ -18,11 +19,10 @@ from commands import ROOT, python, script
 from workloads import all_six, ddp_gradients, hot_paths
 
 import msamp
-from msamp._bench import clusters
-from msamp._engine import settings
-from msamp._engine.channel import open_channel
-from msamp._engine.topology import Topology
 from msamp._kernels import backends
+from msamp._wire.planning.topology import Topology
+from msamp._wire.running import settings
+from msamp._wire.running.channel import open_channel
 from msamp.ddp import FP8HookState, fp8_compress_hook
 
 

@@ -10,7 +10,7 @@ from torch.distributed import ReduceOp
 from torch.distributed.device_mesh import DeviceMesh
 
 import msamp
-from msamp._engine import channel
+from msamp._wire.running import channel
 from msamp.distributed import FP8Group, _stock, sharded
 
 each_layout = pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import sys
 import threading
 from pathlib import Path
 
+import clusters
 import pytest
 import torch
 import torch.distributed as dist
@@ -13,9 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import msamp
 import msamp.distributed as md
-from msamp._bench import clusters
-from msamp._engine.channel import channel_for
-from msamp._engine.plan import PlanCache
+from msamp._wire.planning.plan import PlanCache
+from msamp._wire.running.channel import channel_for
 from msamp.ddp import FP8HookState, fp8_compress_hook
 
 CPU = torch.device("cpu")

@@ -10,7 +10,7 @@ from late_gpu import late_gpu, waits_that_matter
 from torch.nn.parallel import DistributedDataParallel
 
 import msamp
-from msamp._engine import streamed
+from msamp._wire.running import streamed
 
 
 def trained(model, steps=2):

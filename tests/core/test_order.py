@@ -16,8 +16,8 @@ from checks import assert_same_bits, normal
 from schedules import SCHEDULES, schedule
 
 import msamp.distributed as md
-from msamp._engine.pipeline import Lane
-from msamp._engine.transports import Sends
+from msamp._wire.running.pipeline import Lane
+from msamp._wire.running.transports import Sends
 
 each_schedule = pytest.mark.parametrize("name", SCHEDULES)
 CPU = torch.device("cpu")

@@ -10,7 +10,7 @@ import torch
 from commands import behind_a_link
 
 from msamp._cli import job_options, main
-from msamp._forecast import calls, model
+from msamp._cli.forecast import calls, model
 
 EXAMPLE = "--parameters 7B --nodes 4x8 --link 100gbit --strategy fsdp --tokens 8192"
 

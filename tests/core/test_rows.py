@@ -17,7 +17,7 @@ from checks import (
 
 import msamp
 from msamp import Recipe
-from msamp._engine.channel import channel_for
+from msamp._wire.running.channel import channel_for
 from msamp.distributed import batch_isend_irecv, irecv, isend
 from msamp.distributed.activations import RowCodec, RowGroup
 

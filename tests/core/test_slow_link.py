@@ -3,6 +3,7 @@
 import functools
 import random
 
+import clusters
 import numpy as np
 import pytest
 import torch
@@ -13,10 +14,9 @@ from schedules import SCHEDULES, schedule
 import msamp
 import msamp.distributed as md
 from msamp import Recipe
-from msamp._bench import clusters
-from msamp._engine.channel import channel_for
-from msamp._engine.slow_link import MORE_THAN_STOCK, TOLERATED_BYTES
-from msamp._engine.topology import Topology
+from msamp._wire.planning.slow_link import MORE_THAN_STOCK, TOLERATED_BYTES
+from msamp._wire.planning.topology import Topology
+from msamp._wire.running.channel import channel_for
 from msamp.distributed import sharded
 
 COLLECTIVES = ("all_reduce", "reduce", "reduce_scatter", "all_gather", "broadcast", "all_to_all")

@@ -4,6 +4,7 @@ import ast
 import weakref
 from pathlib import Path
 
+import clusters
 import pytest
 import torch
 import torch.distributed as dist
@@ -12,10 +13,9 @@ from lazy_device import LazyDevice
 
 import msamp
 import msamp.distributed as md
-from msamp._bench import clusters
-from msamp._engine import streamed
-from msamp._engine.settings import Tuning
-from msamp.distributed import _lists
+from msamp._wire import calls
+from msamp._wire.running import streamed
+from msamp._wire.running.settings import Tuning
 from msamp.distributed._call import make_call
 
 RANKS, SHARE = 4, 60 * 128  # Chunks come out equal, as the echo needs.
@@ -84,7 +84,7 @@ def a_call_with_no_values(device):
     with device.copies():
         x.copy_(torch.ones(1))
         call = make_call("all_reduce", None)
-        _lists.all_reduce(call, [torch.empty(0)], dist.ReduceOp.SUM, after=lambda: seen.copy_(x))
+        calls.all_reduce(call, [torch.empty(0)], dist.ReduceOp.SUM, after=lambda: seen.copy_(x))
     return seen
 
 

@@ -13,8 +13,8 @@ from torch.distributed import distributed_c10d as c10d
 
 import msamp
 import msamp.distributed as md
-from msamp._engine import settings, torch_groups
-from msamp._engine.channel import open_channel
+from msamp._wire.running import settings, torch_groups
+from msamp._wire.running.channel import open_channel
 
 TWO_BY_TWO = (0, 0, 1, 1)
 

@@ -12,7 +12,7 @@ from checks import assert_same_bits, error
 from deepspeed_runs import batch, build, config, flat, train
 
 import msamp
-from msamp.distributed import _meeting
+from msamp._policy import meeting as _meeting
 
 FLAT = [(1, {"data_types": {"grad_accum_dtype": "fp32"}}), (2, {}), (2, {"dtype": "fp32"})]
 

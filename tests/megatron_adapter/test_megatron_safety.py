@@ -21,7 +21,7 @@ from megatron_runs import (
     msamp_megatron,
 )
 
-from msamp.distributed import _meeting
+from msamp._policy import meeting as _meeting
 
 
 def _columns():

@@ -8,12 +8,12 @@ from msamp._audit import audit
 from msamp._compat.dist_op import DistOp
 from msamp._compat.tensor_dist import TensorDist
 from msamp._decisions import decisions
-from msamp._enable import enable
 from msamp._formats import Dtypes, Recipe
-from msamp._initialize import initialize
+from msamp._policy.exact import exact
 from msamp._stats import reset_stats, sample_stats, stats
+from msamp._switch.enable import enable
+from msamp._switch.initialize import initialize
 from msamp._tensor import ScalingMeta, ScalingTensor, cast, quantize
-from msamp.distributed._exact import exact
 from msamp.nn import LinearReplacer, clip_grad_norm_
 from msamp.optim import LBAdam, LBAdamW
 

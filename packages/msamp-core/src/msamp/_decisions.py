@@ -2,7 +2,8 @@
 
 from torch import nn
 
-from msamp import _roles, _watch
+from msamp._policy import roles
+from msamp._switch import watch
 from msamp.ddp import _wrappers
 from msamp.distributed import policy
 
@@ -15,10 +16,10 @@ def decisions(model: nn.Module) -> dict[str, policy.Decision]:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"decisions expects a torch.nn.Module, but got {type(model).__name__}")
-    _watch.examine(model)
+    watch.examine(model)
     _wrappers.announce_those_in(model)
     return {
         f"{prefix}.{name}".removeprefix("."): decision
-        for prefix, module in _roles.named_modules(model)
+        for prefix, module in roles.named_modules(model)
         for name, decision in policy.announced(module).items()
     }

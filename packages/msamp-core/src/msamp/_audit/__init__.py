@@ -15,9 +15,9 @@ from torch.distributed import ProcessGroup
 
 from msamp._audit import costs, remedies
 from msamp._audit.report import Report
-from msamp._engine import torch_groups
-from msamp._engine.guards import outside_compiler
-from msamp._engine.pipeline import posting
+from msamp._wire.guards import outside_compiler
+from msamp._wire.running import torch_groups
+from msamp._wire.running.pipeline import posting
 from msamp.distributed._rows import kind_of_payload
 
 _lock = threading.Lock()

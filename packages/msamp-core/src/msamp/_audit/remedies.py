@@ -7,9 +7,9 @@ from types import FrameType
 import torch
 from torch import Tensor
 
-from msamp._engine.channel import NVLINKED, SWITCHED_OFF
-from msamp._engine.guards import is_in_backward
 from msamp._formats import Recipe, why_dtype_is_exact
+from msamp._wire.guards import is_in_backward
+from msamp._wire.running.channel import NVLINKED, SWITCHED_OFF
 
 _ENABLE = "msamp.enable(model)"
 _DEEPSPEED = '"msamp": {"enabled": true, "%s": true} in the DeepSpeed config'
@@ -32,14 +32,14 @@ _OF_OURS = {
 }
 _IN_BETWEEN = (
     "msamp._audit",
-    "msamp._engine.guards",
+    "msamp._wire.guards",
     "torch._ops",
     "torch._dynamo",
     "torch._compile",
 )
 # The innermost caller whose module starts with one of these decides: its name, and its switch.
 _CALLERS: dict[str, tuple[str, str | None]] = {
-    "msamp.distributed._running_sum": ("msamp's check of accumulated gradients", None),
+    "msamp._wire.running_sums": ("msamp's check of accumulated gradients", None),
     "msamp._engine": ("msamp's set-up", None),
     "msamp.distributed": ("msamp, for a reason that stats() has", None),
     "torch.distributed.checkpoint": ("a checkpoint", None),

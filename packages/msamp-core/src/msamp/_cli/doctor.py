@@ -15,9 +15,9 @@ from msamp._bench import launch, races
 from msamp._bench.timing import OURS, Race, measure
 from msamp._cli import advice, installation
 from msamp._cli.arguments import add_format, add_repeats, add_sizes, check_memory, size_text
-from msamp._engine.channel import channel_for
-from msamp._engine.topology import node_name
 from msamp._formats import Recipe
+from msamp._wire.planning.topology import node_name
+from msamp._wire.running.channel import channel_for
 
 _PEERS = ("bf16", "fp32")
 _FEWEST_REPEATS = 5

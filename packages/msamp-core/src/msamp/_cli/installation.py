@@ -12,8 +12,8 @@ import torch.distributed as dist
 
 import msamp
 from msamp._bench.usage import UsageError
-from msamp._engine import settings
 from msamp._kernels import backends
+from msamp._wire.running import settings
 
 _ADAPTERS = {"msamp-deepspeed": "deepspeed", "msamp-megatron": "megatron-core"}
 

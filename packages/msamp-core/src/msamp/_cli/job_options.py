@@ -10,10 +10,10 @@ from typing import Any
 
 from msamp._bench.usage import UsageError
 from msamp._cli.arguments import Joined, Mistake, count, flops, memory, percentage, rate
-from msamp._forecast import cluster, model
-from msamp._forecast.cluster import Cluster
-from msamp._forecast.model import Model
-from msamp._forecast.step import STRATEGIES, Job
+from msamp._cli.forecast import cluster, model
+from msamp._cli.forecast.cluster import Cluster
+from msamp._cli.forecast.model import Model
+from msamp._cli.forecast.step import STRATEGIES, Job
 
 MOST_PARAMETERS, MOST_GPUS, MOST_CONFIG_BYTES = 100 * 10**12, 1 << 17, 4 << 20
 

@@ -9,9 +9,9 @@ from rich.filesize import decimal
 from rich.table import Table
 
 from msamp._cli import advice, installation, job_options
-from msamp._forecast import step
-from msamp._forecast.cluster import Cluster
-from msamp._forecast.step import FORMATS, IDEAL, STOCK, Forecast, Job
+from msamp._cli.forecast import step
+from msamp._cli.forecast.cluster import Cluster
+from msamp._cli.forecast.step import FORMATS, IDEAL, STOCK, Forecast, Job
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

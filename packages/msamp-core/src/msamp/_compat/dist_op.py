@@ -14,10 +14,10 @@ from torch.distributed import ProcessGroup, ReduceOp, Work
 
 from msamp._compat import raw_codes
 from msamp._compat.interception import Fp8Reductions
-from msamp._engine.guards import collective
 from msamp._formats import Dtypes, QType, refuse_block_format
 from msamp._kernels import backends
-from msamp.distributed import _lists
+from msamp._wire import calls
+from msamp._wire.guards import collective
 from msamp.distributed._call import EXACT, is_outsider, make_call, root_of
 
 
@@ -131,4 +131,4 @@ def _reduce(
         work: Work | None = dist.all_reduce(tensor, op, call.group, async_op)
         return work
     # Gloo's reduce leaves partial sums on the other ranks, and it mishandles strided tensors.
-    return _lists.all_reduce(call, [tensor], op, dst=root)
+    return calls.all_reduce(call, [tensor], op, dst=root)

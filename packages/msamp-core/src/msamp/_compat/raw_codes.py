@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.distributed import Work
 
 from msamp._compat.stored import RawCodes, stored_op
-from msamp._engine.entry import Call, check_tensors
 from msamp._formats import FP8_FORMATS, QType
-from msamp.distributed import _lists
-from msamp.distributed._cuts import UNCOUNTED, Cut, Span
+from msamp._wire import calls
+from msamp._wire.entry import Call, check_tensors
+from msamp._wire.planning.cuts import UNCOUNTED, Cut, Span
 
 CODE_DTYPES = (torch.uint8, torch.int8, *(format.dtype for format in FP8_FORMATS.values()))
 
@@ -25,7 +25,7 @@ def reduce(
     """Reduce the codes in place: on every rank, or on group rank `dst`."""
     reducer, codes = RawCodes(stored_op(call.name, op), qtype), _codes(call, tensors, qtype)
     cuts = [_CODES] * len(codes)
-    return _lists.all_reduce(call, codes, op, cuts, dst=dst, reducer=reducer, results=list(tensors))
+    return calls.all_reduce(call, codes, op, cuts, dst=dst, reducer=reducer, results=list(tensors))
 
 
 def reduce_scatter(
@@ -52,7 +52,7 @@ def reduce_scatter(
             f"{call.name} expects a share of the input for each of {size} ranks, this rank's of "
             f"{share} values, but got sizes {sizes}"
         )
-    return _lists.reduce_scatter(call, shards, sources, cuts, op, reducer=reducer, results=[output])
+    return calls.reduce_scatter(call, shards, sources, cuts, op, reducer=reducer, results=[output])
 
 
 def _codes(call: Call, tensors: Sequence[Tensor], qtype: QType) -> list[Tensor]:

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from msamp._engine.layout import TYPE_OF, Context, Layout, Pieces
-from msamp._engine.ops import SUMS, average_factors, op_name, reduce_rows
 from msamp._formats import FP8_FORMATS, Codec, Dtypes, QType
 from msamp._kernels import codec as kernels
 from msamp._kernels import reference
 from msamp._kernels.coded import Coded
 from msamp._kernels.segments import CODED, FIRST_TENSOR
 from msamp._tensor import scaling
+from msamp._wire.planning.layout import TYPE_OF, Context, Layout, Pieces
+from msamp._wire.planning.ops import SUMS, average_factors, op_name, reduce_rows
 
 _OPS = (*SUMS, "MAX", "MIN")
 

@@ -9,16 +9,16 @@ from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp
 
 from msamp._compat.stored import Scaled, scaled_layout, stored_op
-from msamp._engine import entry, ops
-from msamp._engine.entry import Call
-from msamp._engine.guards import collective
-from msamp._engine.plan import Request
 from msamp._formats import refuse_block_format
 from msamp._kernels import codec
 from msamp._tensor import ScalingTensor
-from msamp.distributed import _lists
+from msamp._wire import calls, entry
+from msamp._wire.entry import Call
+from msamp._wire.guards import collective
+from msamp._wire.planning import ops
+from msamp._wire.planning.cuts import UNCOUNTED, Cut, Span
+from msamp._wire.planning.plan import Request
 from msamp.distributed._call import is_outsider, make_call, root_of
-from msamp.distributed._cuts import UNCOUNTED, Cut, Span
 
 Item = Tensor | ScalingTensor
 Items = Item | Iterable[Item | None] | None
@@ -53,7 +53,7 @@ class TensorDist:
                 *(t for meta in metas for t in (meta.scale_inv, meta.amax)),
             ]
             cuts = [_STORED if metas else _PLAIN] * len(flats)
-            _lists.broadcast(call, flats, root_of(call, "src", src), cuts)
+            calls.broadcast(call, flats, root_of(call, "src", src), cuts)
 
     @staticmethod
     @collective
@@ -86,7 +86,7 @@ class TensorDist:
             if isinstance(bucket[0], ScalingTensor):
                 _reduce_scaled(call, bucket, name)
             else:
-                _lists.all_reduce(call, [*map(_stored, bucket)], op, [_PLAIN] * len(bucket))
+                calls.all_reduce(call, [*map(_stored, bucket)], op, [_PLAIN] * len(bucket))
 
     @staticmethod
     def all_reduce_sum(

@@ -4,8 +4,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from msamp._engine.guards import is_in_backward
-from msamp.distributed._running_sum import RunningSums, after_backward
+from msamp._wire.guards import is_in_backward
+from msamp._wire.running_sums import RunningSums, after_backward
 
 
 class BucketSums(RunningSums):

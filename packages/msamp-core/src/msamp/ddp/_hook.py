@@ -14,15 +14,16 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from msamp import _stats
-from msamp._engine.guards import collective, is_in_backward
 from msamp._formats import Recipe, check_recipe, why_dtype_is_exact
 from msamp._kernels import seeds
+from msamp._policy.switch import Switch
+from msamp._wire import calls
+from msamp._wire.feedback import Residuals
+from msamp._wire.guards import collective, is_in_backward
+from msamp._wire.planning.cuts import Cut, Span
 from msamp.ddp._accumulation import BucketSums
-from msamp.ddp._feedback import Residuals
-from msamp.distributed import _lists, policy
+from msamp.distributed import policy
 from msamp.distributed._call import make_call, real_group
-from msamp.distributed._cuts import Cut, Span
-from msamp.distributed._switch import Switch
 
 FORMAT_VERSION = 1
 
@@ -229,7 +230,7 @@ def _average(state: FP8HookState, bucket: dist.GradBucket, buffer: Tensor) -> Fu
         for start, size, index, parameter in zip(starts, sizes, indices, parameters, strict=False)
     )
     residuals, fed, earlier = {}, {}, []
-    rounds = _lists.rounds(call, buffer)
+    rounds = calls.rounds(call, buffer)
     call = call._replace(
         exact_because="disabled" if state._is_off else policy.suspended(parameters)
     )
@@ -269,7 +270,7 @@ def _average(state: FP8HookState, bucket: dist.GradBucket, buffer: Tensor) -> Fu
         call = call._replace(before=before)
     else:
         before()
-    work = _lists.all_reduce(
+    work = calls.all_reduce(
         call,
         [buffer],
         dist.ReduceOp.AVG,

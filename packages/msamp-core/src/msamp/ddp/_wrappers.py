@@ -8,9 +8,9 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from msamp._policy.switch import Switch, switches_in
 from msamp.ddp._hook import NEEDS_BUCKETS, FP8HookState, fp8_compress_hook
 from msamp.distributed import policy
-from msamp.distributed._switch import Switch, switches_in
 
 HOOK_LINE = "ddp.register_comm_hook(msamp.ddp.FP8HookState(), msamp.ddp.fp8_compress_hook)"
 _DDP_NAMES = (

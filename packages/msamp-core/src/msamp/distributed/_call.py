@@ -10,9 +10,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from msamp._engine.entry import Call
 from msamp._formats import Recipe, check_recipe
-from msamp.distributed import _exact
+from msamp._policy import exact as _exact
+from msamp._wire.entry import Call
 
 EXACT = Recipe(min_numel=sys.maxsize - 1)
 """The recipe of a call that was not asked for FP8."""

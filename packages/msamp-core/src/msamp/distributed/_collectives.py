@@ -12,12 +12,12 @@ from typing import Any
 from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp, Work
 
-from msamp._engine.entry import Call, check_tensors
-from msamp._engine.guards import collective
 from msamp._formats import Recipe
-from msamp.distributed import _lists
+from msamp._wire import calls
+from msamp._wire.entry import Call, check_tensors
+from msamp._wire.guards import collective
+from msamp._wire.planning.cuts import Cut
 from msamp.distributed._call import by_rows, is_outsider, make_call, root_of
-from msamp.distributed._cuts import Cut
 
 
 @collective
@@ -32,7 +32,7 @@ def all_reduce(
     """Reduce `tensor` in place. Every rank gets the same bits."""
     if is_outsider(group, "all_reduce"):
         return None
-    return _lists.all_reduce(make_call("all_reduce", group, recipe, async_op), [tensor], op)
+    return calls.all_reduce(make_call("all_reduce", group, recipe, async_op), [tensor], op)
 
 
 @collective
@@ -50,7 +50,7 @@ def reduce(
     if is_outsider(group, "reduce"):
         return None
     call = make_call("reduce", group, recipe, async_op)
-    return _lists.all_reduce(call, [tensor], op, dst=root_of(call, "dst", dst, group_dst))
+    return calls.all_reduce(call, [tensor], op, dst=root_of(call, "dst", dst, group_dst))
 
 
 @collective
@@ -67,7 +67,7 @@ def broadcast(
     if is_outsider(group, "broadcast"):
         return None
     call = make_call("broadcast", group, recipe, async_op)
-    return _lists.broadcast(call, [tensor], root_of(call, "src", src, group_src))
+    return calls.broadcast(call, [tensor], root_of(call, "src", src, group_src))
 
 
 @collective
@@ -128,13 +128,13 @@ def all_to_all_single(
 def gather_one(call: Call, output: Tensor, input: Tensor) -> Work | None:
     cut = _equal_shares(call, output, "output_tensor", input, "input_tensor")
     call = _by_shares(call, input, output)
-    return _lists.all_gather(call, [output], [input], [cut])
+    return calls.all_gather(call, [output], [input], [cut])
 
 
 def reduce_scatter_one(call: Call, output: Tensor, input: Tensor, op: Any) -> Work | None:
     cut = _equal_shares(call, input, "input", output, "output")
     call = _by_shares(call, output, input)
-    return _lists.reduce_scatter(call, [output], [input], [cut], op)
+    return calls.reduce_scatter(call, [output], [input], [cut], op)
 
 
 def all_to_all_one(
@@ -148,7 +148,7 @@ def all_to_all_one(
     sends = _split_counts(call, input, input_split_sizes, "input")
     receives = _split_counts(call, output, output_split_sizes, "output")
     call = by_rows(call, [input, output]) if call.of_activations else call
-    return _lists.all_to_all(call, [output], [input], receives, sends)
+    return calls.all_to_all(call, [output], [input], receives, sends)
 
 
 def _by_shares(call: Call, share: Tensor, whole: Tensor) -> Call:
@@ -162,7 +162,7 @@ def _by_shares(call: Call, share: Tensor, whole: Tensor) -> Call:
 def _equal_shares(call: Call, whole: Tensor, whole_role: str, one: Tensor, one_role: str) -> Cut:
     """Return the cut of `whole` into a share for each rank, as long as `one`."""
     check_tensors(call.name, [whole, one])
-    _lists.check_one_dtype(call, [whole, one])
+    calls.check_one_dtype(call, [whole, one])
     size, share = call.group.size(), one.numel()
     if whole.numel() != size * share:
         raise ValueError(

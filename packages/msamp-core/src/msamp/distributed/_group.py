@@ -8,11 +8,13 @@ from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp, Work, device_mesh
 
 from msamp import _stats
-from msamp._engine import ops, torch_groups
-from msamp._engine.entry import Call, check_tensors
-from msamp._engine.guards import collective
 from msamp._formats import Recipe, check_recipe
-from msamp.distributed import _collectives, _lists, sharded
+from msamp._wire import calls
+from msamp._wire.entry import Call, check_tensors
+from msamp._wire.guards import collective
+from msamp._wire.planning import ops
+from msamp._wire.running import torch_groups
+from msamp.distributed import _collectives, sharded
 from msamp.distributed._call import GroupProxy, by_rows, make_call, real_group, root_of
 
 
@@ -96,7 +98,7 @@ class FP8Group(GroupProxy):
         if _premultiplies(opts):
             return self._exact("reduce", "op PREMUL_SUM", tensors)(tensors, opts)
         call = by_rows(self._call("reduce"), tensors)
-        return _lists.all_reduce(
+        return calls.all_reduce(
             call, tensors, op_of(opts), dst=root_of(call, "dst", None, opts.rootRank)
         )
 
@@ -170,7 +172,7 @@ class FP8Group(GroupProxy):
         call = self._call("all_to_all_single")
         check_tensors(call.name, [*inputs, *outputs])
         receives, sends = ([tensor.numel() for tensor in each] for each in (outputs, inputs))
-        return _lists.all_to_all(call, outputs, inputs, receives, sends, by_rows=True)
+        return calls.all_to_all(call, outputs, inputs, receives, sends, by_rows=True)
 
     # The names of torch 2.12 and older.
     _allgather_base = all_gather_single
@@ -224,7 +226,7 @@ class FP8Group(GroupProxy):
             width = tensor.shape[-1] if tensor.dim() > 1 else 0
             alike.setdefault(0 if block and width % block == 0 else width, []).append(tensor)
         works = [
-            _lists.all_reduce(
+            calls.all_reduce(
                 by_rows(call, each) if width else call, each, op_of(opts), results=list(tensors)
             )
             for width, each in (alike or {0: []}).items()

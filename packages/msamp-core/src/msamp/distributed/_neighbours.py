@@ -14,8 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from msamp._engine import torch_groups
-from msamp._engine.channel import channel_for
+from msamp._wire.running import torch_groups
+from msamp._wire.running.channel import channel_for
 from msamp.distributed._call import real_group
 from msamp.distributed._rows import RowCodec
 

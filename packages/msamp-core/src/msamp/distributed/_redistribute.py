@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from msamp._formats import FLOAT_DTYPES, Recipe
-from msamp.distributed._evaluation import Strangers
+from msamp._policy.evaluation import Strangers
 from msamp.distributed._row_group import RowGroup
 
 KIND = "tensor_parallel"

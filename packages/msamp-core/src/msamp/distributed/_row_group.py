@@ -13,10 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup, Work
 
-from msamp._engine import ops, torch_groups
-from msamp._engine.channel import channel_for
-from msamp._engine.guards import collective
 from msamp._formats import Recipe
+from msamp._wire.guards import collective
+from msamp._wire.planning import ops
+from msamp._wire.running import torch_groups
+from msamp._wire.running.channel import channel_for
 from msamp.distributed import _stock
 from msamp.distributed._group import FP8Group, op_of
 from msamp.distributed._rows import Following, RowCodec

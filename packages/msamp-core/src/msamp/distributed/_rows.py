@@ -11,8 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from msamp import _stats
-from msamp._engine.channel import SWITCHED_OFF
-from msamp._engine.settings import forced_compression
 from msamp._formats import (
     Codec,
     Recipe,
@@ -22,7 +20,9 @@ from msamp._formats import (
 )
 from msamp._kernels import codec
 from msamp._kernels.coded import Coded
-from msamp.distributed import _exact
+from msamp._policy import exact as _exact
+from msamp._wire.running.channel import SWITCHED_OFF
+from msamp._wire.running.settings import forced_compression
 
 _ROWS_ASSUMED = 128
 """Where ranks do not know each other's rows, `min_numel` is held against this many."""

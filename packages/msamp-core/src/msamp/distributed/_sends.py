@@ -11,11 +11,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup, Work
 
-from msamp._engine import settings, torch_groups
-from msamp._engine.channel import channel_for
-from msamp._engine.entry import check_tensors, check_writable
-from msamp._engine.guards import collective
 from msamp._formats import Recipe
+from msamp._wire.entry import check_tensors, check_writable
+from msamp._wire.guards import collective
+from msamp._wire.running import settings, torch_groups
+from msamp._wire.running.channel import channel_for
 from msamp.distributed._call import is_outsider, real_group
 from msamp.distributed._neighbours import Mailbox
 from msamp.distributed._rows import Following, RowCodec

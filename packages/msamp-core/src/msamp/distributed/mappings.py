@@ -12,9 +12,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup, Work
 
-from msamp._engine.guards import collective
 from msamp._formats import Recipe, check_recipe
-from msamp.distributed import _collectives, _lists, _stock
+from msamp._wire import calls
+from msamp._wire.guards import collective
+from msamp.distributed import _collectives, _stock
 from msamp.distributed._call import by_rows, make_call
 from msamp.distributed._group import FP8Group
 
@@ -175,7 +176,7 @@ def _compressed(
         return _collectives.gather_one(call, output, x)
     if step == "reduce_scatter":
         return _collectives.reduce_scatter_one(call, output, x, dist.ReduceOp.SUM)
-    return _lists.all_reduce(by_rows(call, [x]), [x], dist.ReduceOp.SUM)
+    return calls.all_reduce(by_rows(call, [x]), [x], dist.ReduceOp.SUM)
 
 
 def _sum_in_place(x: Tensor, group: ProcessGroup, recipe: Recipe | None) -> None:

@@ -14,11 +14,11 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from msamp import _roles
 from msamp._formats import Recipe, check_recipe
-from msamp.distributed._evaluation import EVAL_MODE, Evaluation
-from msamp.distributed._exact import suspended
-from msamp.distributed._on_demand import OnDemand
+from msamp._policy import roles
+from msamp._policy.evaluation import EVAL_MODE, Evaluation
+from msamp._policy.exact import suspended
+from msamp._policy.on_demand import OnDemand
 
 __all__ = ["EVAL_MODE", "Decision", "Evaluation", "OnDemand", "announce", "decide", "suspended"]
 
@@ -90,9 +90,9 @@ class Rule:
     """The rule, for one model. It needs only the modules, since FSDP1 may hide the parameters."""
 
     def __init__(self, model: nn.Module, excluded: set[tuple[nn.Module, str]]) -> None:
-        self._heads, self._routers = _roles.heads(model), _roles.routers(model)
-        named = _roles.named_modules(model)
-        self._experts = {m for name, m in named if "expert" in name or _roles.is_a(m, "Expert")}
+        self._heads, self._routers = roles.heads(model), roles.routers(model)
+        named = roles.named_modules(model)
+        self._experts = {m for name, m in named if "expert" in name or roles.is_a(m, "Expert")}
         self._excluded = excluded
 
     def decide(self, users: Users, shape: torch.Size, recipe: Recipe) -> Decision:
@@ -106,7 +106,7 @@ class Rule:
         modules, dimensions = {module for module, _ in users}, sum(n > 1 for n in shape)
         if dimensions < 2:
             return "one-dimensional"
-        if any(map(_roles.is_embedding, modules)):
+        if any(map(roles.is_embedding, modules)):
             return "embedding"
         if modules & self._heads:
             return "output head"
@@ -118,10 +118,10 @@ class Rule:
     def _is_multiplied(self, module: nn.Module, name: str, dimensions: int) -> bool:
         if isinstance(module, nn.MultiheadAttention):
             return name in _ATTENTION_WEIGHTS
-        if _roles.is_linear(module):
+        if roles.is_linear(module):
             return name.startswith("weight")
         stacked = dimensions == 3 or module in self._experts
-        other = "bias" in name or _roles.is_a(module, "ConvNd", "Norm", "Parametrization")
+        other = "bias" in name or roles.is_a(module, "ConvNd", "Norm", "Parametrization")
         return stacked and not other
 
 
@@ -154,9 +154,9 @@ def matching(
         text = pattern.strip()
         matched = {
             (module, own)
-            for name, module in _roles.named_modules(model)
+            for name, module in roles.named_modules(model)
             for own in _tensor_names(module)
-            if _roles.matches(f"{name}.{own}", text) or _roles.matches(f"{name}.{own}", f"{text}.*")
+            if roles.matches(f"{name}.{own}", text) or roles.matches(f"{name}.{own}", f"{text}.*")
         }
         problem = f"{argument} has {pattern!r}, which names no parameter of"
         if not matched and if_unmatched == "raise":

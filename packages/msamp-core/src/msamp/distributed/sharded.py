@@ -19,12 +19,12 @@ from typing import Any
 from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp, Work
 
-from msamp._engine.entry import Call, check_tensors
-from msamp._engine.guards import collective
 from msamp._formats import Recipe
-from msamp.distributed import _lists
+from msamp._wire import calls
+from msamp._wire.entry import Call, check_tensors
+from msamp._wire.guards import collective
+from msamp._wire.planning.cuts import Cut, Piece, Shards, Span
 from msamp.distributed._call import make_call
-from msamp.distributed._cuts import Cut, Piece, Shards, Span
 
 __all__ = [
     "Piece",
@@ -61,7 +61,7 @@ def all_reduce(
     call = make_call("sharded.all_reduce", group, recipe, async_op, kind, seed)
     tensors = list(tensors)
     cuts = _owned(call, [tensors], None if exact is None else [exact])
-    return _lists.all_reduce(call, tensors, op, cuts)
+    return calls.all_reduce(call, tensors, op, cuts)
 
 
 @collective
@@ -95,7 +95,7 @@ def _reduce_scatter(
 ) -> Work | None:
     wholes, shards = _flattened(call, inputs, "inputs", outputs, "outputs")
     cuts = _owned(call, inputs, exact)
-    return _lists.reduce_scatter(call, shards, wholes, cuts, op, results=list(outputs))
+    return calls.reduce_scatter(call, shards, wholes, cuts, op, results=list(outputs))
 
 
 @collective
@@ -132,7 +132,7 @@ def _all_gather(
 ) -> Work | None:
     wholes, shards = _flattened(call, outputs, "outputs", inputs, "inputs")
     cuts = _owned(call, outputs, exact)
-    return _lists.all_gather(call, wholes, shards, cuts, differences=differences)
+    return calls.all_gather(call, wholes, shards, cuts, differences=differences)
 
 
 @collective
@@ -154,7 +154,7 @@ def reduce_scatter_flat(
     """
     call = make_call("sharded.reduce_scatter_flat", group, recipe, async_op, kind, seed)
     own, cuts = _paired(call, inputs, outputs, shards)
-    return _lists.reduce_scatter(call, own, inputs, cuts, op)
+    return calls.reduce_scatter(call, own, inputs, cuts, op)
 
 
 @collective
@@ -177,7 +177,7 @@ def all_gather_flat(
     """
     call = make_call("sharded.all_gather_flat", group, recipe, async_op, kind, seed)
     own, cuts = _paired(call, outputs, inputs, shards)
-    return _lists.all_gather(call, outputs, own, cuts, differences=differences)
+    return calls.all_gather(call, outputs, own, cuts, differences=differences)
 
 
 def _owned(

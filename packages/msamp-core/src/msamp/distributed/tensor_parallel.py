@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Placement, parallel
 
 from msamp._formats import Recipe, check_recipe
-from msamp.distributed._evaluation import Strangers, mode_of
+from msamp._policy.evaluation import Strangers, mode_of
 from msamp.distributed._redistribute import as_text, redistribute
 
 __all__ = ["ColwiseParallel", "PrepareModuleInput", "RowwiseParallel"]

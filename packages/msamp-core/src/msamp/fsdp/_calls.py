@@ -4,9 +4,9 @@ import dataclasses
 
 from torch.distributed import ProcessGroup
 
-from msamp._engine.entry import Call
+from msamp._policy.switch import Switch
+from msamp._wire.entry import Call
 from msamp.distributed._call import make_call
-from msamp.distributed._switch import Switch
 
 
 class Calls:

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from msamp._engine.entry import Call
 from msamp._formats import Codec, round_up
-from msamp.distributed import _lists
-from msamp.distributed._cuts import Cut, Span, cut_at_shards
+from msamp._wire import calls
+from msamp._wire.entry import Call
+from msamp._wire.planning.cuts import Cut, Span, cut_at_shards
 from msamp.nn._coded_weight import CodedWeight, packing_of, stand_in
 
 
@@ -64,7 +64,7 @@ class CodedFlat:
             targets[1:] = [shard.new_empty(cut.spans[index].numel) for index in self._coded]
         for coded, target in zip(self._coded.values(), targets[1:], strict=True):
             stand_in(coded.payloads, target if exact_because else None)
-        _lists.all_gather_apart(call, shard, targets, cut, self._places)
+        calls.all_gather_apart(call, shard, targets, cut, self._places)
         self.is_gathered, self.exact_because = True, exact_because
 
     def free(self) -> None:

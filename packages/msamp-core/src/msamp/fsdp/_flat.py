@@ -10,8 +10,6 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup, ReduceOp
 from torch.distributed.fsdp import FullyShardedDataParallel
 
-from msamp._engine.guards import collective
-from msamp._engine.settings import forced_compression
 from msamp._formats import (
     FORMATS,
     Codec,
@@ -22,11 +20,14 @@ from msamp._formats import (
 )
 from msamp._kernels import codec
 from msamp._kernels.blocks import power_of_two_above
-from msamp.distributed import _lists, policy
-from msamp.distributed._cuts import Cut, Span
-from msamp.distributed._evaluation import Evaluation, Part
-from msamp.distributed._running_sum import RunningSums
-from msamp.distributed._switch import Decide, Switch
+from msamp._policy.evaluation import Evaluation, Part
+from msamp._policy.switch import Decide, Switch
+from msamp._wire import calls
+from msamp._wire.guards import collective
+from msamp._wire.planning.cuts import Cut, Span
+from msamp._wire.running.settings import forced_compression
+from msamp._wire.running_sums import RunningSums
+from msamp.distributed import policy
 from msamp.distributed.policy import Decision, Patterns, announce_for
 from msamp.fsdp import _fsdp1_internals as _internals
 from msamp.fsdp._calls import Calls
@@ -119,7 +120,7 @@ class FP8FlatParamHandle(_internals.FlatHandle):
         scales = own.new_empty(sum(counts))
         cuts = [Cut((Span(exact_because="scales"),), owner=rank) for rank in range(self._shards)]
         call, shards = self._calls.weights(self.process_group), [*[None] * self.rank, own]
-        _lists.all_gather(call, scales.split(counts), shards, cuts)
+        calls.all_gather(call, scales.split(counts), shards, cuts)
         return scales
 
     def _follow(self, decide: Decide, evaluation: Evaluation, hooked_by_user: bool = False) -> None:
@@ -216,7 +217,7 @@ class FP8FlatParamHandle(_internals.FlatHandle):
         cut = self._weights
         if exact_because:  # It may be written back to the shard, so it takes the padding along.
             cut = Cut((Span(exact_because=exact_because),), shard.numel())
-        _lists.all_gather(self._calls.weights(self.process_group), [full], [shard], [cut])
+        calls.all_gather(self._calls.weights(self.process_group), [full], [shard], [cut])
 
     @collective
     def _average(
@@ -227,7 +228,7 @@ class FP8FlatParamHandle(_internals.FlatHandle):
             shard.zero_()  # The padding counts in the gradient's norm.
             exact = policy.suspended(self._modules)
             call = self._calls.gradients(self.process_group, exact, replicas is not None)
-            _lists.reduce_scatter(call, [shard], [full], [self._gradients], ReduceOp.AVG)
+            calls.reduce_scatter(call, [shard], [full], [self._gradients], ReduceOp.AVG)
             if replicas is not None:
                 self._average_replicas(shard, replicas)
             return
@@ -243,7 +244,7 @@ class FP8FlatParamHandle(_internals.FlatHandle):
 
     def _average_replicas(self, gradient: Tensor, group: ProcessGroup) -> None:
         call = self._calls.replicas(group, policy.suspended(self._modules))
-        _lists.all_reduce(call, [gradient], ReduceOp.AVG, [self._own_gradients])
+        calls.all_reduce(call, [gradient], ReduceOp.AVG, [self._own_gradients])
 
     @functools.cached_property
     def _running_sum(self) -> RunningSums:

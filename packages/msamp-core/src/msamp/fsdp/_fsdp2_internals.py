@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.fsdp import FSDPModule
 
-from msamp._engine.guards import is_in_backward
-from msamp.distributed._evaluation import Part
-from msamp.distributed._switch import Switch
+from msamp._policy.evaluation import Part
+from msamp._policy.switch import Switch
+from msamp._wire.guards import is_in_backward
 from msamp.distributed.policy import Decision, Users, suspended
 from msamp.fsdp._internals import TESTED, require
 

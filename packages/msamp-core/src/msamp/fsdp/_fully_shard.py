@@ -8,14 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup, ReduceOp, Work
 
-from msamp._engine.channel import SWITCHED_OFF, channel_for
-from msamp._engine.guards import collective, is_in_backward
-from msamp._engine.ops import op_name
-from msamp._engine.settings import forced_compression
 from msamp._formats import FLOAT_DTYPES, Codec, Recipe, check_recipe
-from msamp.distributed import _lists, policy
-from msamp.distributed._cuts import Cut, Span
-from msamp.distributed._switch import Decide, Switch
+from msamp._policy.switch import Decide, Switch
+from msamp._wire import calls
+from msamp._wire.guards import collective, is_in_backward
+from msamp._wire.planning.cuts import Cut, Span
+from msamp._wire.planning.ops import op_name
+from msamp._wire.running.channel import SWITCHED_OFF, channel_for
+from msamp._wire.running.settings import forced_compression
+from msamp.distributed import policy
 from msamp.distributed.policy import Decision, Patterns, announce_for
 from msamp.fsdp._calls import Calls
 from msamp.fsdp._fsdp2_internals import ShardedParameter, ShardedUnit, sharded_units
@@ -187,7 +188,7 @@ class _AllGather(_Collective):
         wholes, shards, cuts = zip((output_tensor, None, cut), *apart, strict=True)
         call = self._calls.weights(group, async_op=True)
         held = [*kept, *(s for s in shards if s is not None)]  # Made on the copy-in stream.
-        return _lists.all_gather(call, wholes, shards, cuts, kept=kept, held=held)
+        return calls.all_gather(call, wholes, shards, cuts, kept=kept, held=held)
 
     def _sent(self, parameter: ShardedParameter, ranks: int) -> list[tuple[int, torch.dtype]]:
         if parameter.has_own_gather:
@@ -237,20 +238,20 @@ class _ReduceScatter(_Collective):
         may_be_late = op_name(op) == "AVG" and self._unit.only_stores_gradients
         if may_be_late and is_in_backward() and not _has_streams(group, output_tensor):
             call, result = call._replace(async_op=True), torch.empty_like(output_tensor)
-            work: Any = _lists.reduce_scatter(call, [result], [input_tensor], [cut], op)
+            work: Any = calls.reduce_scatter(call, [result], [input_tensor], [cut], op)
             output_tensor.zero_()
             self._late.add(work, result, self._unit.reduced)
             return
         self._late.finish()
         op = ReduceOp.AVG if divides else op
-        _lists.reduce_scatter(call, [output_tensor], [input_tensor], [cut], op)
+        calls.reduce_scatter(call, [output_tensor], [input_tensor], [cut], op)
         if divides:
             output_tensor.mul_(group.size() / self._unit.divide_factor)
 
     @collective
     def among_replicas(self, shard: Tensor, op: Any, group: ProcessGroup) -> None:
         call = self._calls.replicas(group, self._unit.why_suspended())
-        _lists.all_reduce(call, [shard], op, [Cut(self._spans(shard))])
+        calls.all_reduce(call, [shard], op, [Cut(self._spans(shard))])
 
     def _spans(self, shard: Tensor) -> tuple[Span, ...]:
         spans, start = [], 0

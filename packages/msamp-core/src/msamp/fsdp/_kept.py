@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from msamp._formats import FP8_FORMATS, Codec
-from msamp.distributed._cuts import Span
+from msamp._wire.planning.cuts import Span
 from msamp.nn._coded_weight import CodedWeight, packing_of, stand_in
 from msamp.nn._linear import may_use_fp8_matmul
 

@@ -7,8 +7,8 @@ from typing import Any
 from torch import nn
 
 from msamp._decisions import decisions
-from msamp._enable import Handle, checked_options, enable
 from msamp._formats import Recipe
+from msamp._switch.enable import Handle, checked_options, enable
 from msamp.distributed.policy import Patterns
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from lightning.pytorch import Callback
 
+from msamp._policy.exact import exact
 from msamp._stats import stats
-from msamp.distributed._exact import exact
 from msamp.integrations._common import Switching
 
 __all__ = ["FP8Callback"]

@@ -10,9 +10,9 @@ from transformers import Trainer
 from transformers.trainer_callback import ExportableState, TrainerCallback
 
 from msamp._decisions import decisions
-from msamp._enable import Handle
+from msamp._policy.switch import switches_in
 from msamp._stats import stats
-from msamp.distributed._switch import switches_in
+from msamp._switch.enable import Handle
 from msamp.distributed.policy import REPLICATED
 from msamp.integrations._common import Switching
 

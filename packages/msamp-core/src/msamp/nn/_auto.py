@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from msamp._engine.guards import is_in_backward, runs_while_compiling
+from msamp._wire.guards import is_in_backward, runs_while_compiling
 
 _logger = logging.getLogger("msamp")
 _compiled_on: set[torch.device] = set()

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from msamp import _roles
 from msamp._formats import FLOAT_DTYPES, QType
+from msamp._policy import roles
 from msamp.nn._linear import CastingLinear, FP8Linear, Gemm, check_gemm, weight_dtype
 
 Exclude = str | Iterable[str] | Callable[[str, nn.Module], bool] | None
@@ -111,11 +111,11 @@ def _excluded(model: nn.Module, exclude: Exclude) -> set[nn.Module]:
     if callable(exclude):
         found = [module for name, module in named if exclude(name, module)]
     else:
-        found, unwrapped = [], list(_roles.named_modules(model))
+        found, unwrapped = [], list(roles.named_modules(model))
         for pattern in [exclude] if isinstance(exclude, str) else exclude or ():
             if not isinstance(pattern, str):
                 raise TypeError(f"exclude expects names or a function, but got {pattern!r}")
-            matches = [m for name, m in named + unwrapped if _roles.matches(name, pattern)]
+            matches = [m for name, m in named + unwrapped if roles.matches(name, pattern)]
             if not matches:
                 raise ValueError(f"exclude has {pattern!r}, which names no module of the model")
             found += matches
@@ -127,7 +127,7 @@ def _heads(model: nn.Module) -> set[nn.Module]:
     """Return the layers that produce the model's output, as far as its structure tells."""
     linears = [module for module in model.modules() if is_linear(module)]
     embeddings = {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
-    found = _roles.heads(model)
+    found = roles.heads(model)
     heads = {m for m in linears if m in found or not embeddings.isdisjoint(m.parameters())}
     matrices = sum(parameter.dim() > 1 for parameter in model.parameters())
     if heads or not linears or max(len(linears), matrices) < 2:

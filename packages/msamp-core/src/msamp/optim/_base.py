@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from msamp import _roles
+from msamp._policy import roles
 from msamp.distributed import sharded
 from msamp.optim import _shards
 
@@ -42,7 +42,7 @@ class LBOptimizer(Optimizer):
         wrapped = any(isinstance(module, DistributedDataParallel) for module in model.modules())
         if wrapped or not dist.is_initialized() or any(map(_shards.is_sharded, model.parameters())):
             return
-        layers = filter(_roles.is_linear, model.modules())
+        layers = filter(roles.is_linear, model.modules())
         weights = dict.fromkeys(layer._parameters.get("weight") for layer in layers)
         gradients = [w.grad for w in weights if w is not None and w.grad is not None]
         # Rounding would harm gradients that a wrapper out of sight has averaged already.

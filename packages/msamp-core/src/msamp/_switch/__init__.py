@@ -1,0 +1,1 @@
+"""`msamp.enable` and its fronts, and finding the wrappers that a switch applies to."""

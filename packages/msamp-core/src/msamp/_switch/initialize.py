@@ -1,0 +1,154 @@
+"""`msamp.initialize`: one call for a model, its optimizer and its gradients."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from msamp._formats import Dtypes
+from msamp._policy.switch import Switch, switch_of
+from msamp._switch import watch
+from msamp._wire.guards import runs_while_compiling
+from msamp.ddp import _wrappers
+from msamp.distributed import policy
+from msamp.nn import LinearReplacer
+from msamp.nn._linear import Gemm
+from msamp.nn._replace import is_linear
+from msamp.optim import _convert, _shards
+
+_Model = TypeVar("_Model", bound=nn.Module)
+_Optimizer = TypeVar("_Optimizer", bound=Optimizer | Sequence[Optimizer] | None)
+
+
+def initialize(
+    model: _Model,
+    optimizer: _Optimizer = None,  # type: ignore[assignment]
+    opt_level: str = "O1",
+    use_te: bool = False,
+    *,
+    gemm: Gemm = "auto",
+    keep_dtype: bool = True,
+    exclude_traffic: policy.Patterns = None,
+) -> tuple[_Model, _Optimizer]:
+    """Switch FP8 on for one model and its optimizer. Both are changed in place, and returned.
+
+    The model may be wrapped in DistributedDataParallel or FSDP before or after this call. FSDP's
+    gathered weights stay exact: `msamp.enable` compresses those too.
+
+    Args:
+        optimizer: One, or a list. They may be wrapped by Accelerate or Lightning.
+        opt_level: "O1": FP8 linear layers, and FP8 gradient exchange. "O2": also low-bit
+            Adam.
+        use_te: Leave Transformer Engine's modules, with their contents, to do their own matmuls.
+        gemm: As for `msamp.nn.FP8Linear`.
+        keep_dtype: False: at O2, cast the linear layers' weights to bfloat16.
+        exclude_traffic: Names or patterns of parameters or modules whose gradients stay exact.
+    """
+    level = _checked_level(opt_level)
+    optimizers = _checked_operands(model, optimizer)
+    narrows = level == "O2" and not keep_dtype
+    if narrows and any(map(_shards.is_sharded, model.parameters())):
+        raise ValueError(
+            "O2 cannot change the dtype of a model that is sharded: leave out keep_dtype=False"
+        )
+    adams = list(filter(_convert.is_adam, optimizers)) if level == "O2" else []
+    if level == "O2" and optimizers and not adams:
+        raise TypeError(
+            "O2 expects torch.optim.Adam or AdamW, DeepSpeed's FusedAdam, or one of msamp.optim, "
+            "but got "
+            f'{type(_convert.unwrapped(optimizers[0])).__name__}: use opt_level="O1" to keep it'
+        )
+    conversions = [_convert.prepare(adam) for adam in adams]
+    exact = policy.matching(model, exclude_traffic)
+
+    theirs = _is_transformer_engine if use_te else lambda name, module: False
+    LinearReplacer.replace(model, gemm=gemm, exclude=theirs)
+    if narrows:
+        # Another optimizer would round the small updates of a bfloat16 weight away.
+        others = _layers_of_other_optimizers(model, adams, optimizers)
+        LinearReplacer.replace(
+            model,
+            Dtypes.kbfloat16,
+            gemm=gemm,
+            exclude=lambda name, module: module in others or theirs(name, module),
+        )
+    for convert in conversions:
+        convert()
+
+    _compress_gradients(model, exact)
+    return model, optimizer
+
+
+def _compress_gradients(model: nn.Module, excluded: set[tuple[nn.Module, str]]) -> None:
+    switch = switch_of(watch.unwrapped(model)) or Switch(weights=False, yields=True, warns=True)
+    switch = dataclasses.replace(
+        switch, excluded=switch.excluded | excluded, serial=Switch().serial
+    )
+    if not watch.start(model, switch) and not any(map(_shards.is_sharded, model.parameters())):
+        _wrappers.announce_to_come(model)
+
+
+def _checked_level(opt_level: object) -> str:
+    level = str(opt_level).upper()
+    if level == "O3":
+        raise ValueError(
+            'O3 gathers sharded weights as FP8, so it belongs to DeepSpeed ("msamp": {"enabled": '
+            'true, "opt_level": "O3"} in its config) and to FSDP (msamp.enable). Use "O1" or "O2"'
+        )
+    if level not in ("O1", "O2"):
+        raise ValueError(
+            f'opt_level must be "O1" or "O2", with the letter O, but got {opt_level!r}'
+        )
+    return level
+
+
+def _checked_operands(model: object, optimizer: Any) -> list[Optimizer]:
+    optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
+    odd = [each for each in optimizers if not isinstance(each, Optimizer | None)]
+    if odd or not isinstance(model, nn.Module):
+        raise TypeError(
+            "initialize expects a torch.nn.Module, and a torch.optim.Optimizer, a list of them or "
+            f"None, but got {type(model).__name__} and {type([*odd, optimizer][0]).__name__}"
+        )
+    _wrappers.check()
+    return [each for each in dict.fromkeys(optimizers) if each is not None]
+
+
+def _layers_of_other_optimizers(
+    model: nn.Module, adams: list[Optimizer], optimizers: list[Optimizer]
+) -> set[nn.Module]:
+    def trained_by(some: list[Optimizer]) -> set[torch.Tensor]:
+        return {p for each in some for group in each.param_groups for p in group["params"]}
+
+    ours = trained_by(adams) - trained_by([each for each in optimizers if each not in adams])
+    layers: list[Any] = [module for module in model.modules() if optimizers and is_linear(module)]
+    return {layer for layer in layers if layer.weight.requires_grad and layer.weight not in ours}
+
+
+def _is_transformer_engine(name: str, module: nn.Module) -> bool:
+    return any(kind.__module__.startswith("transformer_engine.") for kind in type(module).__mro__)
+
+
+def _watch_for_ddp(module: nn.Module, args: object) -> None:
+    """The forward pre-hook that models pickled by 0.1.1 name, so it keeps its name and module."""
+    _give_old_models_a_switch() if torch.compiler.is_compiling() else _give_a_switch(module)
+
+
+@runs_while_compiling
+def _give_old_models_a_switch() -> None:
+    if (ddp := _wrappers.running()) is not None:
+        for module in list(ddp.modules()):
+            _give_a_switch(module)
+
+
+def _give_a_switch(module: nn.Module) -> None:
+    hooks = module._forward_pre_hooks
+    for key in [key for key, hook in hooks.items() if hook is _watch_for_ddp]:
+        if not torch.compiler.is_compiling():  # The compiler is going through these hooks.
+            del hooks[key]
+        if switch_of(module) is None:
+            _compress_gradients(module, set())
+            watch.examine(module)

@@ -1,0 +1,1 @@
+"""What can be known of a call before its addresses are: who sends what to whom."""

@@ -1,0 +1,1 @@
+"""Running a plan: schedulers, transports, and the handle of a call."""

@@ -1,0 +1,127 @@
+"""A job: one call's plan, bound to its tensors."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from msamp import _stats
+from msamp._kernels.segments import AMAXES, FIRST_TENSOR, SCRATCH, addresses_of, bytes_of
+from msamp._wire.planning.draft import Site
+from msamp._wire.planning.layout import Region
+from msamp._wire.planning.plan import Plan
+from msamp._wire.planning.steps import Chunk
+from msamp._wire.running import overlaps
+from msamp._wire.running.work import Work
+
+
+class Job:
+    """Making one checks the tensors and touches no value: earlier calls may still be writing them.
+
+    Args:
+        group: Held, so that it outlives the job.
+        locate: Returns the site. The first time, that takes a transfer.
+        before: Called before any value is read. It may wait for other ranks.
+        after: Called once the results are in place.
+        captured: Whether it goes into a CUDA graph.
+    """
+
+    def __init__(
+        self,
+        group: ProcessGroup,
+        plan: Plan,
+        tensors: Sequence[Tensor],
+        work: Work,
+        locate: Callable[[], Site],
+        kind: str,
+        seed: int | None,
+        before: Callable[[], object] | None,
+        after: Callable[[], object] | None,
+        captured: bool,
+    ) -> None:
+        self.plan, self.work, self.group, self.kind = plan, work, group, kind
+        self._locate, self.before, self._after = locate, before, after
+        self._sample = None if captured else _stats.start_sample(kind)
+        self.seed, self.captured = seed, captured
+        self.tensors: list[Any] = [None] * FIRST_TENSOR + [*tensors]
+        self.extents: list[overlaps.Extent] = []
+        self.temporaries: list[Any] = [plan]
+        """What the kernels use and the caller does not know of."""
+        self.originals = self._inspect()
+        """The tensors that a temporary stands in for, by their index."""
+
+    def _inspect(self) -> dict[int, Tensor]:
+        """Note the tensors' extents, and return those that the kernels need a copy of."""
+        copied, written = {}, self.plan.written
+        for index, tensor in enumerate(self.tensors[FIRST_TENSOR:], FIRST_TENSOR):
+            start, nbytes = tensor.data_ptr(), tensor.nbytes
+            if not nbytes or tensor.is_meta:
+                continue
+            if not start:
+                raise ValueError(f"{self.work.name} got a tensor whose memory has been freed")
+            if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+                copied[index], nbytes = tensor, overlaps.span_bytes(tensor)
+            self.extents.append((start, start + nbytes, index in written))
+        return copied
+
+    def _separate_outputs(self, site: Site) -> None:
+        """Have the outputs copied too, if one could be written before an input in it is read."""
+        if len(self.extents) < 2 or not overlaps.collide(self.extents):
+            return
+        plan, addresses = self.plan, addresses_of(self.tensors)
+        equal_cuts = not plan.is_dense and not site.topology.has_riders
+        if self.originals or not overlaps.can_share_memory(
+            plan.layout.pieces, addresses, equal_cuts
+        ):
+            self.originals |= {index: self.tensors[index] for index in sorted(plan.written)}
+
+    def compile(self) -> Site:
+        site = self._locate()
+        if self.plan.chunks is None:
+            self.plan.compile(site)
+        return site
+
+    def begin(self) -> list[Chunk]:
+        """Do all that comes before the first chunk, and return the chunks."""
+        plan, site = self.plan, self.compile()
+        if self.before is not None:
+            self.before()
+        assert plan.chunks is not None
+        self._separate_outputs(site)
+        for index, tensor in self.originals.items():
+            self._use(
+                index, torch.empty_like(tensor, memory_format=torch.contiguous_format).copy_(tensor)
+            )
+        if plan.find_amaxes:
+            amaxes = torch.zeros(
+                len(plan.layout.pieces.numel), dtype=torch.int32, device=site.device
+            )
+            self._use(AMAXES, amaxes)
+        if not plan.is_dense:
+            self.bound = site.kernels.bind(self.tensors, site.device)
+            self.temporaries.append(self.bound)
+        if plan.find_amaxes:
+            plan.find_amaxes(self.bound, bytes_of(amaxes), None)
+        if self._sample is not None and plan.sampler is not None:
+            plan.sampler.fill(self._sample, self.bound, self.seed)
+        return plan.chunks
+
+    def view(self, region: Region, scratch: Tensor) -> Tensor:
+        tensor, start, stop = region
+        return (scratch if tensor == SCRATCH else bytes_of(self.tensors[tensor]))[start:stop]
+
+    def end(self) -> None:
+        """Do all that follows the last chunk."""
+        for index, tensor in self.originals.items():
+            if index in self.plan.written:
+                tensor.detach().copy_(self.tensors[index])
+        if self._after is not None:
+            self._after()
+        plan = self.plan
+        _stats.record(self.kind, plan.bytes_sent, plan.bytes_if_exact, plan.exact, self._sample)
+
+    def _use(self, index: int, temporary: Tensor) -> None:
+        self.tensors[index] = temporary
+        self.temporaries.append(temporary)
