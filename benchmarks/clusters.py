@@ -14,11 +14,10 @@ from torch.distributed.fsdp import fully_shard
 from msamp._kernels.segments import Kernel
 from msamp._wire.planning.steps import Transfer
 from msamp._wire.planning.topology import Topology
-from msamp._wire.running import settings
-from msamp._wire.running.channel import open_channel
+from msamp._wire.running.channel import for_collectives, open_channel
 from msamp.ddp import FP8HookState, fp8_compress_hook
 from msamp.fsdp import enable_fp8
-from msamp.fsdp._fsdp2_internals import collectives_of
+from msamp.fsdp._fsdp2_internals import sharded_units
 
 LLAMA_8B_LINEARS = (*[(4096, 4096), (4096, 1024), (4096, 14336)] * 2, (14336, 4096))
 
@@ -78,7 +77,7 @@ def stub_out(per_node: int = 8, **parts: Any) -> Stub:
     """Put the default group on the GPU's schedule, with a stub for its kernels and transport."""
     stub, ranks = Stub(), dist.get_world_size()
     topology = Topology.of([rank // per_node for rank in range(ranks)], dist.get_rank())
-    stubbed = {"tuning": settings.for_collectives(), "transport": stub, "kernels": stub}
+    stubbed = {"tuning": for_collectives(), "transport": stub, "kernels": stub}
     stubbed["topology"] = topology
     assert dist.group.WORLD is not None
     open_channel(dist.group.WORLD, torch.device("cpu"), **stubbed | parts)
@@ -97,7 +96,10 @@ def training_calls() -> dict[str, Callable[[], object]]:
     numel = sum(parameter.numel() for parameter in layer.parameters())
     fully_shard(layer, mesh=dist.init_device_mesh("cpu", (ranks,)))
     enable_fp8(layer)
-    gather, reduce_scatter = collectives_of(layer)
+    unit = sharded_units(layer)[0]._group
+    unit._init_mp_dtypes()
+    unit.unit.reduced = unit.unit.parameters
+    gather, reduce_scatter = unit._all_gather_comm, unit._reduce_scatter_comm
     whole = torch.empty(numel, dtype=torch.bfloat16)
     shard, state, flat = (
         whole.new_empty(numel // ranks),

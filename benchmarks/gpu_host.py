@@ -20,8 +20,7 @@ import torch.distributed as dist
 import msamp.distributed as md
 from msamp._bench import launch, races
 from msamp._bench.timing import OURS
-from msamp._wire.running import settings
-from msamp._wire.running.channel import open_channel
+from msamp._wire.running.channel import for_collectives, open_channel
 
 RANKS, PER_NODE = 4, 2
 
@@ -50,7 +49,7 @@ def run(rank: int, store: str) -> None:
     on_gpu = torch.cuda.is_available()
     device = launch.gpu_of(rank) if on_gpu else torch.device("cpu")
     dist.init_process_group("nccl" if on_gpu else "gloo", store, world_size=RANKS, rank=rank)
-    open_channel(dist.group.WORLD, device, tuning=settings.for_collectives())
+    open_channel(dist.group.WORLD, device, tuning=for_collectives())
     lines = [f"{'host microseconds':26}{'values':>10}{'bf16':>8}{OURS:>8}"]
     if on_gpu:
         before = unmanaged_mib(device)

@@ -19,11 +19,12 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from msamp._kernels import backends
-from msamp._wire.running import channel, settings, streamed
+from msamp._wire.running import channel, streamed
+from msamp._wire.running.channel import for_collectives
 from msamp._wire.running.transports import Collectives
 
 CPU = torch.device("cpu")
-_IN_BETWEEN = ("_engine.work", "_engine.guards", "torch._compile", "_dynamo.eval_frame")
+_IN_BETWEEN = ("running.work", "_wire.guards", "torch._compile", "_dynamo.eval_frame")
 
 
 class Event:
@@ -309,7 +310,7 @@ def late_gpu(without=None, prompt=False):
             gpu.promised |= {tensor.untyped_storage()._cdata: done for tensor in results}
             super().set_result(results)
 
-    tuning = settings.for_collectives()._replace(lane_bytes=100_000)
+    tuning = for_collectives()._replace(lane_bytes=100_000)
     with contextlib.ExitStack() as stack:
         channels = stack.enter_context(mock.patch.object(channel, "_channels", {}))
         stack.callback(lambda: [each[CPU].close() for each in channels.values()])

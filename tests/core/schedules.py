@@ -5,8 +5,7 @@ import contextlib
 import torch
 import torch.distributed as dist
 
-from msamp._wire.running import settings
-from msamp._wire.running.channel import channel_for, open_channel
+from msamp._wire.running.channel import channel_for, for_collectives, for_sends, open_channel
 
 CPU = torch.device("cpu")
 SCHEDULES = ["sends", "collectives"]
@@ -15,7 +14,7 @@ SCHEDULES = ["sends", "collectives"]
 @contextlib.contextmanager
 def schedule(name="sends", lane_bytes=None, group=None, device=CPU, **parts):
     """Give a group a channel of its own for the block. "collectives" is what NCCL gets."""
-    tuning = getattr(settings, f"for_{name}")()
+    tuning = {"sends": for_sends, "collectives": for_collectives}[name]()
     tuning = tuning._replace(lane_bytes=lane_bytes or tuning.lane_bytes)
     group = group or dist.group.WORLD
     before = channel_for(group, device).tuning

@@ -16,7 +16,6 @@ from workloads import all_six, ddp_gradients
 import msamp
 import msamp.distributed as md
 from msamp import DistOp, Dtypes, TensorDist
-from msamp._wire import entry
 from msamp._wire.planning.topology import Topology
 from msamp._wire.running.transports import Collectives
 from msamp.distributed import mappings, sharded
@@ -163,7 +162,6 @@ def test_fsdp_is_exact_but_for_coded_weights_over_nvlink(ranks, reason, generati
 
 def _activations():
     x = normal(4096, seed=dist.get_rank())
-    entry._warn_of_exact_activations.cache_clear()
     with uncompressed(NVLINK), warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
         md.all_reduce(x.clone())

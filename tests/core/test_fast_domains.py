@@ -149,9 +149,9 @@ def _under_each_name():
         with named(backend), in_domain(None), schedule("collectives") as channel:
             assert channel.topology().two_level
         with named(backend), in_domain("rack"), schedule("collectives") as channel:
-            assert channel.why_uncompressed() == "one NVLink domain"
+            assert channel.why_off() == "one NVLink domain"
     with in_domain("rack"), schedule("collectives") as channel:  # Gloo does not use NVLink.
-        assert channel.why_uncompressed() is None
+        assert channel.why_off() is None
 
 
 def test_a_back_end_of_any_name_gets_two_levels_and_the_nvlink_rule(ranks):

@@ -32,8 +32,7 @@ import msamp
 import msamp.distributed as md
 from msamp._bench import launch
 from msamp._kernels import backends, codec
-from msamp._wire.running import settings
-from msamp._wire.running.channel import open_channel
+from msamp._wire.running.channel import for_collectives, open_channel
 from msamp._wire.running.transports import Collectives
 
 GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
@@ -314,7 +313,7 @@ def _aborted(kind, store):
     group = dist.new_group([0, 1, 2])
     if rank < 3:
         with mock.patch.dict(os.environ, MSAMP_COMPRESS="1"):
-            open_channel(group, device, tuning=settings.for_collectives())
+            open_channel(group, device, tuning=for_collectives())
             md.all_reduce(x := torch.ones(50_000, device=device), group=group)
         assert (x - 3).abs().max() < 1e-5
     dist.barrier()

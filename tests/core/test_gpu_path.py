@@ -21,8 +21,7 @@ from workloads import all_six, ddp_gradients, hot_paths
 import msamp
 from msamp._kernels import backends
 from msamp._wire.planning.topology import Topology
-from msamp._wire.running import settings
-from msamp._wire.running.channel import open_channel
+from msamp._wire.running.channel import for_collectives, open_channel
 from msamp.ddp import FP8HookState, fp8_compress_hook
 
 
@@ -84,7 +83,7 @@ def test_the_hot_paths_never_read_a_value_back(nodes):
     with pytest.raises(RuntimeError):
         bool(x[0])
     with clusters.fake_group(4):
-        parts = {"tuning": settings.for_collectives(), "topology": Topology.of(nodes, 1)}
+        parts = {"tuning": for_collectives(), "topology": Topology.of(nodes, 1)}
         open_channel(dist.group.WORLD, x.device, transport=stub, **parts)
         msamp.sample_stats(1)
         try:

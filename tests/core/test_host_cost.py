@@ -14,8 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import msamp
 import msamp.distributed as md
-from msamp._wire.planning.plan import PlanCache
-from msamp._wire.running.channel import channel_for
+from msamp._wire.running.channel import PlanCache, channel_for
 from msamp.ddp import FP8HookState, fp8_compress_hook
 
 CPU = torch.device("cpu")

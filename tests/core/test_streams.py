@@ -14,8 +14,8 @@ from lazy_device import LazyDevice
 import msamp
 import msamp.distributed as md
 from msamp._wire import calls
+from msamp._wire.planning.steps import Tuning
 from msamp._wire.running import streamed
-from msamp._wire.running.settings import Tuning
 from msamp.distributed._call import make_call
 
 RANKS, SHARE = 4, 60 * 128  # Chunks come out equal, as the echo needs.

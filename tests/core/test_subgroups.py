@@ -13,15 +13,15 @@ from torch.distributed import distributed_c10d as c10d
 
 import msamp
 import msamp.distributed as md
-from msamp._wire.running import settings, torch_groups
-from msamp._wire.running.channel import open_channel
+from msamp._wire.running import torch_groups
+from msamp._wire.running.channel import for_collectives, open_channel
 
 TWO_BY_TWO = (0, 0, 1, 1)
 
 
 def on_the_gpus_schedule(group):
     """Make a call, and return the groups that it made."""
-    channel = open_channel(group, CPU, tuning=settings.for_collectives())
+    channel = open_channel(group, CPU, tuning=for_collectives())
     md.all_reduce(torch.ones(50_000), group=group)
     return channel.transport._subgroups
 

@@ -1,17 +1,16 @@
-"""FP8 distributed training on stock PyTorch."""
+"""Low-precision distributed training on stock PyTorch."""
 
 import importlib.metadata
 from types import ModuleType as _ModuleType
 
-from msamp import ddp, distributed, nn, optim
+from msamp import _pickled, ddp, distributed, nn, optim  # noqa: F401
 from msamp._audit import audit
 from msamp._compat.dist_op import DistOp
 from msamp._compat.tensor_dist import TensorDist
-from msamp._decisions import decisions
 from msamp._formats import Dtypes, Recipe
 from msamp._policy.exact import exact
 from msamp._stats import reset_stats, sample_stats, stats
-from msamp._switch.enable import enable
+from msamp._switch.enable import decisions, enable
 from msamp._switch.initialize import initialize
 from msamp._tensor import ScalingMeta, ScalingTensor, cast, quantize
 from msamp.nn import LinearReplacer, clip_grad_norm_

@@ -148,7 +148,7 @@ class Recipe:
             or "e2m1" (4.5 bits a value).
         block_size: How many consecutive values share a scale: by default 128, or 32 for "e2m1".
             None, for the first two formats: one scale for the tensor.
-        rounding: "nearest" (ties to even), or "stochastic", seeded from torch's CPU generator.
+        rounding: "nearest" (ties to even), or "stochastic". That draws nothing from torch.
         min_numel: A collective on fewer values than this travels exact.
         forward_format: For what the forward pass computes with: whole weights, and model-parallel
             activations with their gradients. None: `format`, but "int8" where that is "e2m1".
@@ -174,16 +174,12 @@ class Recipe:
     def for_forward(self) -> "Recipe":
         """Return the recipe of what the forward pass computes with.
 
-        If its format is another one, it has that format's own block size.
+        It rounds to nearest, so that recomputation and backward see the same values. If its format
+        is another one, it has that format's own block size.
         """
         format = self.forward_format or ("int8" if self.format == "e2m1" else self.format)
-        if format == self.format:
-            return self
-        return dataclasses.replace(self, format=format, block_size=_OF_THE_FORMAT)
-
-
-def why_dtype_is_exact(dtype: torch.dtype) -> str | None:
-    return None if dtype in FLOAT_DTYPES else f"dtype {str(dtype).removeprefix('torch.')}"
+        block_size = self.block_size if format == self.format else _OF_THE_FORMAT
+        return dataclasses.replace(self, format=format, block_size=block_size, rounding="nearest")
 
 
 def check_recipe(recipe: object) -> None:

@@ -62,7 +62,7 @@ def stats(*, flat: bool = False) -> dict[str, Any]:
     - calls: how many collectives have finished (on a GPU: have been queued).
     - bytes_sent: what they sent to other ranks, scales included.
     - bytes_if_exact: what the same messages would have taken in the tensors' own dtype.
-    - exact: for each reason, how many values did not travel as FP8.
+    - exact: for each reason, how many values were not rounded.
     - error, flushed (after `sample_stats`): the relative L2 error of rounding this rank's values
       once, and the share of its nonzero values that became zero.
 
@@ -96,13 +96,7 @@ def start_sample(kind: str) -> Sample | None:
     return None if (_calls_while_sampling[kind] - 1) % _sample_every else Sample()
 
 
-def record(
-    kind: str,
-    bytes_sent: int,
-    bytes_if_exact: int,
-    exact: Mapping[str, int],
-    sample: Sample | None = None,
-) -> None:
+def record(kind: str, bytes_sent: int, bytes_if_exact: int, exact: Mapping[str, int]) -> None:
     """Count one call."""
     with _lock:
         traffic = _traffic[kind]
@@ -110,8 +104,13 @@ def record(
         traffic.bytes_sent += bytes_sent
         traffic.bytes_if_exact += bytes_if_exact
         traffic.exact.update(exact)
-        for sums in sample.sums if sample else ():
-            traffic.sampled[sums.device] = traffic.sampled.get(sums.device, 0) + sums
+
+
+def keep(kind: str, sample: Sample) -> None:
+    with _lock:
+        sampled = _traffic[kind].sampled
+        for sums in sample.sums:
+            sampled[sums.device] = sampled.get(sums.device, 0) + sums
 
 
 def _read(sums: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from msamp import Recipe
 from msamp.distributed.activations import Neighbours, RowCodec, RowGroup
-from msamp.distributed.policy import EVAL_MODE, Evaluation
+from msamp.distributed.policy import EVAL_MODE, Evaluation, suspended
 from msamp_deepspeed import _internals
 
 
@@ -99,7 +99,7 @@ class _Stage:
             is_activation = tensor.is_floating_point() and (chosen is None or next(choices, False))
             if not self._module.training:  # The engine sets the mode of all stages.
                 return EVAL_MODE
-            near = self._neighbours.why_exact(self._ranks[stage])
+            near = suspended([self._module]) or self._neighbours.why_exact(self._ranks[stage])
             return (
                 near
                 or self._codec.why_exact(tensor)

@@ -54,25 +54,10 @@ class Section(pydantic.BaseModel):
     format: str = _DEFAULT.format
     forward_format: str | None = None
     block_size: pydantic.PositiveInt | None = _DEFAULT.block_size
-    rounding: Literal["nearest", "stochastic"] = "nearest"
+    rounding: Literal["nearest", "stochastic"] = _DEFAULT.rounding  # type: ignore[assignment]
     min_numel: pydantic.NonNegativeInt = _DEFAULT.min_numel
 
-    @pydantic.field_validator(
-        "enabled",
-        "opt_level",
-        "gradients",
-        "weights",
-        "optimizer",
-        "exp_avg_sq_dtype",
-        "expert_parallel",
-        "pipeline_parallel",
-        "use_te",
-        "gemm",
-        "format",
-        "forward_format",
-        "rounding",
-        mode="before",
-    )
+    @pydantic.field_validator(*_EXPECTED.keys() - {"exclude", "exclude_traffic"}, mode="before")
     @classmethod
     def _in_any_case(cls, value: object) -> object:
         return value.strip().lower() if isinstance(value, str) else value
@@ -113,7 +98,7 @@ class Section(pydantic.BaseModel):
 
 
 def read(config: Mapping[str, Any]) -> Section | None:
-    """Return the checked section, or None if FP8 is off."""
+    """Return the checked section, or None if msamp is off."""
     for key in config:  # DeepSpeed ignores a key that it does not know.
         if key != "msamp" and re.sub(r"[\W_]", "", str(key)).lower() == "msamp":
             raise ValueError(f'the DeepSpeed config has the key {key!r}: spell it "msamp"')
@@ -143,5 +128,5 @@ def _explain(key: str, given: Mapping[str, Any]) -> str:
         fix = f'did you mean "{close[0]}"?' if close else f"the keys are {', '.join(_EXPECTED)}"
         return f"{key!r} is unknown: {fix}"
     if key not in given:
-        return '"enabled" is missing: add "enabled": true, or false to leave FP8 off'
+        return '"enabled" is missing: add "enabled": true, or false to leave msamp off'
     return f'"{key}" must be {_EXPECTED[key]}, but got {given[key]!r}'

@@ -1,7 +1,6 @@
 """`deepspeed.initialize`, followed by what the config's "msamp" section asks for."""
 
 import contextlib
-import fnmatch
 import inspect
 import logging
 from collections.abc import Callable, Iterator
@@ -43,7 +42,7 @@ vars(initialize)["__signature__"] = inspect.signature(deepspeed.initialize)
 
 
 def initialize_with(stock: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Check the config, build the engine with `stock`, and switch FP8 on for that engine."""
+    """Check the config, build the engine with `stock`, and switch msamp on for that engine."""
     call = inspect.signature(stock).bind(*args, **kwargs)
     given = call.arguments
     model, source = given.get("model"), _config_source(given)
@@ -62,7 +61,7 @@ def initialize_with(stock: Callable[..., Any], args: Any, kwargs: Any) -> Any:
                 changed = _adam.without_compiling(config, stage)
         staged = isinstance(model, deepspeed.PipelineModule)  # A stage has only some of the names.
         if not staged:
-            LinearReplacer.replace(model, exclude=[*section.exclude, "*"])  # Checks, changes none.
+            policy.match(model, section.exclude, "exclude")
         decisions = policy.decide(
             model, section.recipe, exclude_traffic=section.exclude_traffic, partial=staged
         )
@@ -109,7 +108,7 @@ def _amended(engine: Any, section: _config.Section, decisions: Decisions) -> Dec
             engine.module, section.recipe, exclude_traffic=patterns, partial=True
         )
 
-    named = (m for name, m in engine.module.named_modules() if _is_excluded(section, name))
+    named = policy.match(engine.module, section.exclude, "exclude", "ignore").modules
     exact = policy.Decision("excluded", "excluded")
     decisions = decisions | {p: exact for module in named for p in module.parameters()}
 
@@ -133,7 +132,8 @@ def _enable(engine: Any, section: _config.Section, decisions: Decisions) -> None
     _internals.check_optimizer(optimizer)
     steps = engine.basic_optimizer is not None
     reducer = GradientReducer(engine, section.recipe, decisions)
-    parts = ["gradients as FP8" if section.gradients else "exact gradients"]
+    format, forward = section.recipe.format, section.recipe.for_forward().format
+    parts = [f"gradients as {format}" if section.gradients else "exact gradients"]
 
     if section.has_low_bit_adam and steps:
         _adam.convert(engine.basic_optimizer, section.exp_avg_sq_dtype)
@@ -143,21 +143,25 @@ def _enable(engine: Any, section: _config.Section, decisions: Decisions) -> None
         _gradients.enable(engine, reducer)
     if section.rounds_weights and stage == 3:
         _sharded_weights.enable(engine, section.recipe, decisions)
-        parts.append("weights as FP8 where msamp.decisions(model) says so")
+        parts.append(f"weights as {forward} where msamp.decisions(model) says so")
     elif section.rounds_weights and stage:
         _flat_weights.gather_differences(engine, reducer)
-        parts.append("weights as FP8 differences where msamp.decisions(model) says so")
+        parts.append(f"weights as {format} differences where msamp.decisions(model) says so")
     rounds = section.gradients or section.rounds_weights or section.has_low_bit_adam
     if rounds and steps and _internals.is_flat(optimizer):
         _flat_weights.keep_ties(engine)
     if section.expert_parallel:
         found = _activations.enable_experts(engine.module, section.recipe)
-        parts.append("experts' tokens as FP8" if found else "no experts on other ranks")
+        parts.append(f"experts' tokens as {forward}" if found else "no experts on other ranks")
     if section.pipeline_parallel:
         found = _activations.enable_pipeline(engine, section.recipe)
-        parts.append("activations between stages as FP8" if found else "no other pipeline stage")
+        parts.append(
+            f"activations between stages as {forward}" if found else "no other pipeline stage"
+        )
     if section.gemm is not False:
-        LinearReplacer.replace(engine.module, gemm=section.gemm, exclude=_excluder(section))
+        LinearReplacer.replace(
+            engine.module, gemm=section.gemm, exclude=_excluder(engine.module, section)
+        )
         when = " under torch.compile, if the device has them" if section.gemm == "auto" else ""
         parts.append(f"FP8 matmuls{when}")
     if section.rounds_weights and stage in (1, 2):
@@ -175,15 +179,11 @@ def _enable(engine: Any, section: _config.Section, decisions: Decisions) -> None
         _logger.info("msamp O%d, ZeRO stage %d: %s", section.level, stage, "; ".join(parts))
 
 
-def _excluder(section: _config.Section) -> Callable[[str, nn.Module], bool]:
+def _excluder(model: nn.Module, section: _config.Section) -> Callable[[str, nn.Module], bool]:
+    named = policy.match(model, section.exclude, "exclude", "ignore").modules
+
     def excluded(name: str, module: nn.Module) -> bool:
         packages = {kind.__module__.partition(".")[0] for kind in type(module).__mro__}
-        if section.use_te and "transformer_engine" in packages:
-            return True
-        return _is_excluded(section, name)
+        return module in named or (section.use_te and "transformer_engine" in packages)
 
     return excluded
-
-
-def _is_excluded(section: _config.Section, name: str) -> bool:
-    return any(fnmatch.fnmatchcase(f".{name}", f"*.{pattern}") for pattern in section.exclude)

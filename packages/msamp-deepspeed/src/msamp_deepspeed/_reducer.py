@@ -1,7 +1,6 @@
 """One engine's calls of core's collectives."""
 
 import weakref
-import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ from torch.distributed import ReduceOp, Work
 
 from msamp import Recipe
 from msamp.distributed import sharded
-from msamp.distributed.policy import Decision, suspended
+from msamp.distributed.policy import Decision, Exact, Seeds, suspended
 
 GRADIENTS = "deepspeed_gradients"
 WEIGHTS = "deepspeed_weights"
@@ -19,8 +18,6 @@ WEIGHTS = "deepspeed_weights"
 Decisions = dict[Tensor, Decision]
 Gradient = tuple[Tensor, str | None]
 """Values to reduce, and the reason why they travel exact, if they do."""
-
-_NO_ROUNDING = Recipe(min_numel=1 << 62)
 
 
 class Pending(NamedTuple):
@@ -50,8 +47,8 @@ def wait_for(*started: Pending) -> None:
 class GradientReducer:
     """Starts sums of gradients by a recipe, in the current stream's order.
 
-    Stochastic rounding is seeded from the step and the call's place in it. DeepSpeed's checkpoints
-    hold no generator state, so a seed from torch's generator would not resume to the bit.
+    Stochastic rounding is seeded from the step and the call's place in it, so that a run resumes to
+    the bit from DeepSpeed's own checkpoints.
     """
 
     def __init__(self, engine: Any, recipe: Recipe, decisions: Decisions) -> None:
@@ -69,19 +66,19 @@ class GradientReducer:
     def recipe_now(self) -> Recipe:
         """Inside `msamp.exact`, or while `is_repeating`, it is one that rounds nothing."""
         engine = self._engine()
-        is_exact = self.is_repeating or (engine and suspended([engine.module]))
-        return _NO_ROUNDING if is_exact else self.recipe
+        reason = "reduced before" if self.is_repeating else engine and suspended([engine.module])
+        return Exact(reason=reason) if reason else self.recipe
 
     def restart(self) -> None:
         """Begin the step's seeds anew, as after loading a checkpoint."""
         self._calls = 0
 
-    def seed(self, *, same_on_all_stages: bool = False) -> int:
+    def seed(self, *, same_on_all_stages: bool = False) -> int | None:
         step = getattr(self._engine(), "global_steps", 0)
         if step != self._step:
             self._step, self._calls = step, 0
         self._calls += 1
-        return zlib.crc32(f"{step} {0 if same_on_all_stages else self._calls}".encode())
+        return Seeds(step << 32 | (0 if same_on_all_stages else self._calls)).next(self.recipe)
 
     def all_reduce(
         self, gradients: Sequence[Gradient], group: Any, divisor: float, seed: int | None = None

@@ -1,12 +1,11 @@
-"""Stage 3's FP8 weight gather.
+"""Stage 3's rounded weight gather.
 
-DeepSpeed fetches parameters for forward and backward with `all_gather_coalesced`, which becomes
-FP8. Whatever reads or edits full parameters uses `all_gather`, which stays exact. DeepSpeed calls
-that too, with no list, when a forward touches a weight before its turn, as PEFT does: that is
+DeepSpeed fetches parameters for forward and backward with `all_gather_coalesced`, which now
+rounds. Whatever reads or edits full parameters uses `all_gather`, which stays exact. DeepSpeed
+calls that too, with no list, when a forward touches a weight before its turn, as PEFT does: that is
 a fetch.
 """
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -26,7 +25,7 @@ _UNKNOWN = Decision("added after initialize", None)
 
 
 def enable(engine: Any, recipe: Recipe, decisions: Decisions) -> None:
-    """Gather the engine's parameters as FP8, until the engine is destroyed."""
+    """Round the engine's parameters in their gathers, until the engine is destroyed."""
     parameters = list(engine.module.parameters())
     for parameter in parameters:
         _internals.check_sharded(parameter)
@@ -96,8 +95,7 @@ class _Fetch:
 
 class _Gatherer:
     def __init__(self, recipe: Recipe, engine: Any, decisions: Decisions) -> None:
-        # Forward and backward must see the same weights, however the fetches are batched.
-        self._recipe = dataclasses.replace(recipe.for_forward(), rounding="nearest")
+        self._recipe = recipe.for_forward()
         self._model, self._device, self._decisions = engine.module, engine.device, decisions
         self._parts = _parts(engine.module, decisions)
         self._fetched: dict[Any, str | None] = {}

@@ -1,6 +1,6 @@
 """Gives FP8 groups to the buckets of Megatron's DistributedDataParallel."""
 
-import sys
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -19,7 +19,7 @@ from msamp_megatron._weights import Float32Weights, Pending, Weights
 KIND = "megatron_gradients"
 _MOST_ROUNDED = 4
 """How many of a step's reductions are rounded. Each further one would round their sum again."""
-_NO_ROUNDING = Recipe(min_numel=sys.maxsize)
+_NO_ROUNDING = policy.Exact(reason="reduced before")
 
 Decisions = dict[Tensor, policy.Decision]
 
@@ -37,8 +37,10 @@ class _BucketsGroup(MegatronGroup):
         buckets: list[Bucket],
         decisions: Decisions,
         weights: Sequence[Weights],
+        seeds: policy.Seeds,
     ) -> None:
         super().__init__(group, recipe, kind=KIND)
+        self._seeds = seeds
         self._buckets, self._weights = buckets, weights
         self._reasons = {param: decisions[param].gradient for b in buckets for param in b.spans}
         self._shards = [_pieces.shards(b, self.size(), self._reasons.__getitem__) for b in buckets]
@@ -76,7 +78,8 @@ class _BucketsGroup(MegatronGroup):
         self.reductions += 1
         recipe = self.recipe if self.reductions <= _MOST_ROUNDED else _NO_ROUNDING
         op = ReduceOp.SUM if opts is None else opts.reduceOp
-        return {"op": op, "group": self, "async_op": True, "recipe": recipe, "kind": KIND}
+        how = {"recipe": recipe, "kind": KIND, "seed": self._seeds.next(recipe)}
+        return {"op": op, "group": self, "async_op": True, **how}
 
 
 class _Gathers:
@@ -98,6 +101,7 @@ def convert(
     recipe: Recipe,
     decisions: Decisions,
     has_experts: bool,
+    seeds: policy.Seeds,
     undo: ExitStack,
 ) -> None:
     # Experts have an optimizer of their own. After its step, each of the two gathers all buckets.
@@ -105,6 +109,7 @@ def convert(
     all_weights: list[Weights] = []
     converted: list[_BucketsGroup] = []
     announced: Decisions = {}
+    suspended = functools.partial(policy.suspended, [ddp.module])
     for group in groups:
         for slot in slots(group):
             real, weights = slot.get(), []
@@ -116,8 +121,10 @@ def convert(
                         announced[param] = decisions[param]._replace(weight=weight)
                     if ddp.ddp_config.use_distributed_optimizer:
                         fp8 = MegatronGroup(real, recipe)
+                        fp8.exact_if = suspended
                         weights.append(_weights(bucket, fp8, gathers, decisions, because))
-            converted.append(_BucketsGroup(real, recipe, group.buckets, decisions, weights))
+            converted.append(_BucketsGroup(real, recipe, group.buckets, decisions, weights, seeds))
+            converted[-1].exact_if = suspended
             slot.set(converted[-1])
             undo.callback(slot.set, real)
             all_weights += weights

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from megatron.core.distributed import DistributedDataParallel
+from megatron.core.tensor_parallel import ColumnParallelLinear
 from torch import nn
 
 from msamp import Recipe
@@ -21,10 +22,14 @@ from msamp_megatron import (
 
 
 class Handle:
-    """What `enable_fp8` returns. Dropping it leaves FP8 on."""
+    """What `enable_fp8` returns. Dropping it leaves compression on.
 
-    def __init__(self, undo: ExitStack) -> None:
+    `state_dict()` and `load_state_dict()` are those of `msamp.enable`'s handle.
+    """
+
+    def __init__(self, undo: ExitStack, seeds: policy.Seeds) -> None:
         self._undo = undo
+        self.state_dict, self.load_state_dict = seeds.state_dict, seeds.load_state_dict
 
     def disable(self) -> None:
         """Give the model its real groups back. Call it on every rank, between steps."""
@@ -41,7 +46,7 @@ def enable_fp8(
     expert_parallel: bool = False,
     pipeline_parallel: bool = False,
 ) -> Handle:
-    """Send a Megatron model's traffic as FP8. Call it on every rank, between steps.
+    """Compress a Megatron model's traffic. Call it on every rank, between steps.
 
     Args:
         model: A module, Megatron's DistributedDataParallel, or a list of model chunks.
@@ -90,7 +95,7 @@ def enable_fp8(
     if any(isinstance(slot.get(), FP8Group) for slot in slots) or (
         pipelined and _pipeline.is_on(chunks[0].config)
     ):
-        raise ValueError("FP8 is already on for this model: call disable() on its handle first")
+        raise ValueError("msamp is already on for this model: call disable() on its handle first")
     if not slots and not pipelined:
         notes.append(
             "nothing to convert: no parallelism that was asked for spans more than one rank"
@@ -99,17 +104,22 @@ def enable_fp8(
         warnings.warn(f"enable_fp8: {note}", stacklevel=2)
 
     with ExitStack() as undo:  # If a step fails, the earlier ones are undone.
-        logit_layers, evaluation = _tensor_parallel.logit_layers(whole), policy.Evaluation(whole)
+        heads, evaluation = policy.heads(whole), policy.Evaluation(whole)
         for layer in layers:
             _tensor_parallel.convert(
-                layer, recipe.for_forward(), layer in logit_layers, evaluation, undo
+                layer,
+                recipe.for_forward(),
+                layer in heads and isinstance(layer, ColumnParallelLinear),
+                evaluation,
+                undo,
             )
         for layer, slot in dispatchers:
             _experts.convert(layer, slot, recipe, evaluation, undo)
         if pipelined:
             _pipeline.convert(chunks, recipe, undo)
+        seeds = policy.Seeds()
         has_experts = any(map(_internals.has_expert_buckets, buckets))
         for ddp, groups in buckets.items():
-            _data_parallel.convert(ddp, groups, recipe, decisions, has_experts, undo)
+            _data_parallel.convert(ddp, groups, recipe, decisions, has_experts, seeds, undo)
             undo.callback(policy.announce, ddp, None)
-        return Handle(undo.pop_all())
+        return Handle(undo.pop_all(), seeds)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from msamp import Recipe
 from msamp.distributed.activations import Neighbours, RowCodec
-from msamp.distributed.policy import EVAL_MODE
+from msamp.distributed.policy import EVAL_MODE, suspended
 from msamp_megatron import _internals
 
 KIND = "megatron_pipeline"
@@ -85,7 +85,7 @@ class _Stage:
         dtype, shape = config.pipeline_dtype, call["tensor_shape"]
         width = shape[-1] if shape else config.hidden_size
         row = torch.empty(1, width, dtype=dtype, device="meta")
-        both = self._exact or self._codec.why_exact(row, rows_vary=True)
+        both = suspended(self._chunks) or self._exact or self._codec.why_exact(row, rows_vary=True)
         for side, near in self._near.items():
             if (tensor := call[name := f"tensor_send_{side}"]) is not None:
                 self._codec.count(tensor, reason := both or near)

@@ -42,21 +42,6 @@ def is_transformer_engine_linear(layer: nn.Module) -> bool:
     return mode in ("column", "row") and hasattr(layer, "set_tensor_parallel_group")
 
 
-def logit_layers(model: nn.Module) -> set[nn.Module]:
-    """Return the linears that have Megatron's name for the last one, or a vocabulary's width."""
-    vocabularies = {
-        layer.num_embeddings
-        for layer in model.modules()
-        if isinstance(layer, VocabParallelEmbedding)
-    }
-    return {
-        layer
-        for name, layer in model.named_modules()
-        if isinstance(layer, ColumnParallelLinear)
-        and (name.rpartition(".")[2] == "output_layer" or layer.output_size in vocabularies)
-    }
-
-
 def convert(
     layer: Any, recipe: Recipe, makes_logits: bool, evaluation: Evaluation, undo: ExitStack
 ) -> None:

@@ -1,4 +1,4 @@
-"""Replaces `megatron.core.tensor_parallel.mappings`, and sends FP8.
+"""Replaces `megatron.core.tensor_parallel.mappings`, and rounds what it sends.
 
 The signatures, meanings and default group are Megatron's. Each function also takes a keyword
 `recipe`. With None, its group is used as it is, and the results are Megatron's to the bit.
@@ -8,7 +8,6 @@ Two names mean something else in `msamp.distributed.mappings`. Here
 `gather_from_sequence_parallel_region` is not the group.
 """
 
-import sys
 from functools import partial
 from typing import Any
 
@@ -18,6 +17,7 @@ from torch import Tensor
 
 from msamp import Recipe
 from msamp.distributed import FP8Group
+from msamp.distributed.policy import Exact
 from msamp_megatron import _steps
 from msamp_megatron._steps import Sizes, Step
 
@@ -38,7 +38,7 @@ __all__ = [
 
 # Megatron's `ordered` asks for a sum that does not depend on the rest of the batch, as a block's
 # scale would. So it takes msamp's exact path, which adds in float32 and in a fixed order.
-_ORDERED = Recipe(min_numel=sys.maxsize)
+_ORDERED = Exact(reason="ordered=True")
 
 
 def copy_to_tensor_model_parallel_region(

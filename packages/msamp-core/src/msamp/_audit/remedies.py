@@ -7,9 +7,10 @@ from types import FrameType
 import torch
 from torch import Tensor
 
-from msamp._formats import Recipe, why_dtype_is_exact
+from msamp._formats import Recipe
+from msamp._wire import gate
+from msamp._wire.gate import NVLINKED, SWITCHED_OFF
 from msamp._wire.guards import is_in_backward
-from msamp._wire.running.channel import NVLINKED, SWITCHED_OFF
 
 _ENABLE = "msamp.enable(model)"
 _DEEPSPEED = '"msamp": {"enabled": true, "%s": true} in the DeepSpeed config'
@@ -40,7 +41,7 @@ _IN_BETWEEN = (
 # The innermost caller whose module starts with one of these decides: its name, and its switch.
 _CALLERS: dict[str, tuple[str, str | None]] = {
     "msamp._wire.running_sums": ("msamp's check of accumulated gradients", None),
-    "msamp._engine": ("msamp's set-up", None),
+    "msamp._wire": ("msamp's set-up", None),
     "msamp.distributed": ("msamp, for a reason that stats() has", None),
     "torch.distributed.checkpoint": ("a checkpoint", None),
     "torch.distributed.fsdp": ("FSDP", _ENABLE),
@@ -73,11 +74,11 @@ def of_others(collective: str, tensors: Sequence[Tensor]) -> tuple[str, str | No
     if switch is None:
         return f"sent by {caller}", None
     # FSDP2 gathers mixed dtypes as bytes.
-    dtype = tensors[0].dtype
-    if (reason := why_dtype_is_exact(dtype)) and (caller, dtype) != ("FSDP", torch.uint8):
+    dtype = (
+        torch.float32 if (caller, tensors[0].dtype) == ("FSDP", torch.uint8) else tensors[0].dtype
+    )
+    if reason := gate.why_exact(Recipe(), dtype, sum(tensor.numel() for tensor in tensors)):
         return reason, None
-    if sum(tensor.numel() for tensor in tensors) < Recipe().min_numel:
-        return "below min_numel", None
     return f"sent by {caller}", switch
 
 

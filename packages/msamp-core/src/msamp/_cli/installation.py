@@ -13,7 +13,7 @@ import torch.distributed as dist
 import msamp
 from msamp._bench.usage import UsageError
 from msamp._kernels import backends
-from msamp._wire.running import settings
+from msamp._wire.running.channel import checks_calls, forced_compression, scratch_bytes
 
 _ADAPTERS = {"msamp-deepspeed": "deepspeed", "msamp-megatron": "megatron-core"}
 
@@ -78,9 +78,9 @@ def _bad_settings(device: torch.device | None) -> list[str]:
     found = []
     for read in (
         lambda: device and backends.backend(device),
-        settings.checks_calls,
-        settings.forced_compression,
-        settings.scratch_bytes,
+        checks_calls,
+        forced_compression,
+        scratch_bytes,
     ):
         try:
             read()

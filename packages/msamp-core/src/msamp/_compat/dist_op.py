@@ -16,9 +16,9 @@ from msamp._compat import raw_codes
 from msamp._compat.interception import Fp8Reductions
 from msamp._formats import Dtypes, QType, refuse_block_format
 from msamp._kernels import backends
-from msamp._wire import calls
-from msamp._wire.guards import collective
-from msamp.distributed._call import EXACT, is_outsider, make_call, root_of
+from msamp._wire import calls, gate
+from msamp._wire.guards import outside_compiler
+from msamp.distributed._call import is_outsider, make_call, root_of
 
 
 class _Switch(threading.local):
@@ -116,14 +116,14 @@ class DistOp:
         backends.load("native")
 
 
-@collective
+@outside_compiler
 def _reduce(
     name: str, tensor: Tensor, qtype: QType, dst: int | None, op: Any, group: Any, async_op: bool
 ) -> Work | None:
     refuse_block_format(name, qtype, "raw codes have no scales, so use msamp.distributed")
     if is_outsider(group, name):
         return None
-    call = make_call(name, group, EXACT, async_op)
+    call = make_call(name, group, gate.Exact(reason="not an FP8 qtype"), async_op)
     root = None if dst is None else root_of(call, "dst", dst)
     if Dtypes.is_fp8_qtype(qtype):
         return raw_codes.reduce(call, [tensor], qtype, op, root)

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from msamp._compat import raw_codes
 from msamp._formats import QType
-from msamp._wire.entry import Call
+from msamp._wire.calls import Call
 from msamp.distributed._call import make_call
 
 _REDUCTIONS = ("c10d::allreduce_", "c10d::allreduce_coalesced_", "c10d::reduce_")

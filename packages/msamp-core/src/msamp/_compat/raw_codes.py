@@ -10,7 +10,7 @@ from torch.distributed import Work
 from msamp._compat.stored import RawCodes, stored_op
 from msamp._formats import FP8_FORMATS, QType
 from msamp._wire import calls
-from msamp._wire.entry import Call, check_tensors
+from msamp._wire.calls import Call, check_tensors
 from msamp._wire.planning.cuts import UNCOUNTED, Cut, Span
 
 CODE_DTYPES = (torch.uint8, torch.int8, *(format.dtype for format in FP8_FORMATS.values()))

@@ -13,8 +13,10 @@ from msamp._kernels import reference
 from msamp._kernels.coded import Coded
 from msamp._kernels.segments import CODED, FIRST_TENSOR
 from msamp._tensor import scaling
+from msamp._wire.calls import operator
+from msamp._wire.gate import SUMS
 from msamp._wire.planning.layout import TYPE_OF, Context, Layout, Pieces
-from msamp._wire.planning.ops import SUMS, average_factors, op_name, reduce_rows
+from msamp._wire.planning.reducers import average_factors, reduce_rows
 
 _OPS = (*SUMS, "MAX", "MIN")
 
@@ -23,7 +25,7 @@ Payloads = Sequence[Sequence[int]]
 
 def stored_op(name: str, op: Any) -> str:
     """Return the name of an operator, if stored values can be reduced with it."""
-    if (found := op_name(op)) not in _OPS:
+    if (found := operator(op)) not in _OPS:
         raise ValueError(
             f"{name} expects op to be one of {_OPS} for low-bit values, but got {found}"
         )

@@ -12,10 +12,9 @@ from msamp._compat.stored import Scaled, scaled_layout, stored_op
 from msamp._formats import refuse_block_format
 from msamp._kernels import codec
 from msamp._tensor import ScalingTensor
-from msamp._wire import calls, entry
-from msamp._wire.entry import Call
-from msamp._wire.guards import collective
-from msamp._wire.planning import ops
+from msamp._wire import calls
+from msamp._wire.calls import Call
+from msamp._wire.guards import outside_compiler
 from msamp._wire.planning.cuts import UNCOUNTED, Cut, Span
 from msamp._wire.planning.plan import Request
 from msamp.distributed._call import is_outsider, make_call, root_of
@@ -38,7 +37,7 @@ class TensorDist:
     ALL_REDUCE_BUCKET_SIZE = 512 << 20
 
     @staticmethod
-    @collective
+    @outside_compiler
     def broadcast(
         tensors: Items,
         src: int,
@@ -56,7 +55,7 @@ class TensorDist:
             calls.broadcast(call, flats, root_of(call, "src", src), cuts)
 
     @staticmethod
-    @collective
+    @outside_compiler
     def all_reduce(
         tensors: Items,
         op: Any,
@@ -77,12 +76,11 @@ class TensorDist:
             raise ValueError(
                 "TensorDist.all_reduce gives each tensor its own scale, but some share a meta"
             )
-        dtypes = {item.dtype for item in items if isinstance(item, Tensor)}
+        plain = [item for item in items if isinstance(item, Tensor)]
         for call, bucket in _calls("TensorDist.all_reduce", items, bucket_size, group):
             # Checked against all buckets, so that a bad operator fails before the first is sent.
-            name = stored_op(call.name, op) if scaled else ops.op_name(op)
-            for dtype in dtypes:
-                ops.check_op(name, dtype)
+            name = stored_op(call.name, op) if scaled else ""
+            calls.operator(op, plain)
             if isinstance(bucket[0], ScalingTensor):
                 _reduce_scaled(call, bucket, name)
             else:
@@ -135,10 +133,10 @@ def _calls(
         raise ValueError(f"{name} expects a positive bucket_size, but got {bucket_size}")
     if not dist.is_initialized() or is_outsider(group, name):
         return
-    entry.check_tensors(name, stored := [_stored(item) for item in items])
+    calls.check_tensors(name, stored := [_stored(item) for item in items])
     for tensor in stored:
         if not tensor.is_contiguous():
-            entry.check_writable(name, tensor)
+            calls.check_writable(name, tensor)
     for bucket in _buckets(items, bucket_size):
         yield make_call(name, group), bucket
 
@@ -168,7 +166,7 @@ def _reduce_scaled(call: Call, bucket: list[Any], op: str) -> None:
     request = Request("all_reduce", scaled_layout, (how, len(bucket)), op, reducer=how)
     values = [item.value for item in bucket]
     if how.block_size is not None:
-        entry.run(call, request, [*values, *(item.meta.scale_inv for item in bucket)], [])
+        calls.run(call, request, [*values, *(item.meta.scale_inv for item in bucket)], [])
         return
     headers = torch.stack(
         [
@@ -178,7 +176,7 @@ def _reduce_scaled(call: Call, bucket: list[Any], op: str) -> None:
         ]
     ).view(-1, 2)
     new = headers.clone()  # Apart, since later chunks still send the old ones.
-    entry.run(call, request, [*values, *headers, *new], [])
+    calls.run(call, request, [*values, *headers, *new], [])
     for item, (scale_inv, amax) in zip(bucket, new, strict=True):
         if item.numel():
             item.meta.scale_inv.copy_(scale_inv)

@@ -4,6 +4,7 @@ import functools
 import importlib
 import os
 import warnings
+from collections.abc import Sequence
 from types import ModuleType
 
 import torch
@@ -57,6 +58,11 @@ def refuse_capture(name: str, device: torch.device, frozen: str) -> None:
 
 def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def addresses_of(tensors: Sequence[torch.Tensor | None]) -> list[int]:
+    """Return each tensor's address, and zero for None."""
+    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
 
 
 def backend(device: torch.device) -> ModuleType:

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from msamp._formats import Format
+from msamp._kernels.backends import addresses_of
 from msamp._kernels.coded import Coded
 from msamp._kernels.moments import Factors, Moment
-from msamp._kernels.segments import Column, Kernel, Stage, addresses_of
+from msamp._kernels.segments import Column, Kernel, Stage
 
 try:
     # Loaded after torch, so that both use torch's OpenMP runtime.

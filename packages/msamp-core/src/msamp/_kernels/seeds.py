@@ -5,6 +5,9 @@ that is cut at `start` gives the same result if its second half gets `seed + sta
 """
 
 import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +15,7 @@ from torch import Tensor
 from msamp._formats import Recipe
 
 MASK = 0xFFFFFFFF
+FORMAT_VERSION = 1
 
 
 def random_bits(seed: int, count: int, device: torch.device) -> Tensor:
@@ -22,11 +26,31 @@ def random_bits(seed: int, count: int, device: torch.device) -> Tensor:
     return bits ^ (bits >> 16)
 
 
-def draw(recipe: Recipe) -> int | None:
-    """Return a seed from torch's CPU generator, or None, and draw nothing, for nearest rounding."""
-    if recipe.rounding == "nearest":
-        return None
-    return int(torch.randint(MASK + 1, (), device="cpu"))
+@dataclass
+class Seeds:
+    """The one source of seeds: a count, which is alike on all ranks and can be saved.
+
+    Drawing from torch's generator would change the user's dropout and shuffling.
+    """
+
+    __module__ = "msamp.distributed.policy"
+
+    draws: int = 0
+
+    def next(self, recipe: Recipe) -> int | None:
+        """Return a new seed, or None if the recipe takes none."""
+        if recipe.rounding == "nearest":
+            return None
+        self.draws += 1
+        return derive(self.draws, "switch")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"version": FORMAT_VERSION, "draws": self.draws}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if (version := state.get("version")) != FORMAT_VERSION:
+            raise ValueError(f"a handle reads format {FORMAT_VERSION}, but got {version!r}")
+        self.draws = int(state["draws"])
 
 
 def derive(seed: int | None, *labels: int | str) -> int | None:

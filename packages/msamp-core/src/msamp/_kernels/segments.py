@@ -15,7 +15,7 @@ A real type is an index into `FLOAT_DTYPES`. A table names tensors by their inde
 address, so it serves every call with the same layout. csrc/kernels.h has the same structures.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -99,8 +99,3 @@ def bytes_of(tensor: Tensor) -> Tensor:
     """View a contiguous tensor as flat bytes."""
     # A tensor of one value or none counts as contiguous whatever its stride, which `view` minds.
     return tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
-
-
-def addresses_of(tensors: Sequence[Tensor | None]) -> list[int]:
-    """Return each tensor's address, and zero for None."""
-    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]

@@ -12,8 +12,9 @@ from collections.abc import Callable, Iterable, Mapping
 from torch import nn
 from torch.distributed import ProcessGroup
 
+from msamp._policy import exact
 from msamp._policy.meeting import Meeting
-from msamp.distributed._call import real_group
+from msamp._wire.calls import real_group
 
 EVAL_MODE = "eval mode"
 
@@ -104,7 +105,8 @@ class Part:
 
     def __call__(self) -> str | None:
         self.follow()
-        return self.count()
+        evaluates = self.count()
+        return exact.suspended(self._modules) or evaluates
 
     def follow(self) -> None:
         """Switch all of the group's parts, if this one's mode has changed."""
@@ -129,11 +131,13 @@ class Part:
         return bool(resting) and (any(is_trained() for is_trained in resting) or not model_trains())
 
 
-TRAINS, EVALUATES, RESTS = range(3)
+TRAINS, EVALUATES, RESTS, SUSPENDED = range(4)
 """The modes of a module that does not know its model. One that rests is frozen and in eval mode."""
 
 
 def mode_of(module: nn.Module) -> int:
+    if hasattr(module, exact.MARK):
+        return SUSPENDED
     if module.training:
         return TRAINS
     return EVALUATES if any(p.requires_grad for p in module.parameters()) else RESTS
@@ -154,6 +158,8 @@ class Strangers:
 
     def why_exact(self, mode: int) -> str | None:
         """Call it once for each collective."""
+        if mode == SUSPENDED:
+            return exact.REASON
         rests_alone = mode == RESTS and not any(module.training for module in self.modules)
         if (evaluates := mode == EVALUATES or rests_alone) != any(self._switchover.modes):
             self._switchover.agree([evaluates])

@@ -6,7 +6,7 @@ import weakref
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from msamp.distributed._call import real_group
+from msamp._wire.calls import real_group
 
 PATIENCE = 20.0
 """Seconds. Each meeting in a row that others do not come to leaves a quarter of them."""

@@ -1,15 +1,14 @@
 """When to make exact the weights that arrive as differences, and so trail their masters."""
 
 import contextlib
-import functools
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from msamp._policy.evaluation import Evaluation
+from msamp._policy.exact import OwnHook
 from msamp._policy.meeting import Meeting
 from msamp._wire.fingerprint import fingerprint
 
@@ -45,7 +44,7 @@ class OnDemand:
         self._to_save, self._to_evaluate = (Meeting(everyone, "exact weights") for _ in range(2))
         self._may_trail = self._is_evaluating = False
         self._exact: int | None = None
-        saving, computing = _Hook(self._before_state_dict), _Hook(self._before_forward)
+        saving, computing = OwnHook(self._before_state_dict), OwnHook(self._before_forward)
         self._hooks = [module.register_state_dict_pre_hook(saving) for module in model.modules()]
         for module in self._evaluation.entries:
             self._hooks.append(module.register_forward_pre_hook(computing, prepend=True))
@@ -100,18 +99,3 @@ class OnDemand:
                 "that on every data-parallel rank",
                 stacklevel=1,
             )
-
-
-class _Hook:
-    def __init__(self, call: Callable[..., None]) -> None:
-        self._call = call
-
-    def __call__(self, *arguments: Any) -> None:
-        self._call(*arguments)
-
-    def __reduce__(self) -> Any:
-        return functools.partial, (_nothing,)  # A copy of the model has weights of its own.
-
-
-def _nothing(*arguments: Any) -> None:
-    """Pickled models name this function."""

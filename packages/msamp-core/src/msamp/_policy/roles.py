@@ -3,7 +3,6 @@
 Classes are known by name, so that those of Megatron, DeepSpeed and Hugging Face count too.
 """
 
-import fnmatch
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -18,11 +17,6 @@ def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """Yield each module under each of its names, without the parts that torch's wrappers add."""
     for name, module in model.named_modules(remove_duplicate=False):
         yield ".".join(part for part in name.split(".") if part not in _WRAPPERS), module
-
-
-def matches(name: str, pattern: str) -> bool:
-    """Return whether a name or glob pattern matches the end of a dotted name."""
-    return fnmatch.fnmatchcase(f".{name}", f"*.{pattern}")
 
 
 def is_a(module: nn.Module, *words: str) -> bool:
@@ -47,23 +41,30 @@ def _declared_heads(model: nn.Module) -> set[nn.Module]:
 
 
 def heads(model: nn.Module) -> set[nn.Module]:
-    """Return the declared heads, and outside the repeated blocks all that looks like one.
+    """Return the layers that make the model's output. FP8 matmuls and weight gathers skip them.
 
-    That is what has a head's name or a vocabulary's width, or else the last linear layer. But a
-    model without embeddings or convolutions is taken for a part of one.
+    They are the declared heads, those tied to an embedding, and outside the repeated blocks what
+    has a head's name or a vocabulary's width. Failing those it is the last linear layer, unless the
+    model looks like a part of one: with no embedding, and an output as wide as its input.
     """
     modules: list[Any] = list(model.modules())
     linears = list(filter(is_linear, modules))
     in_blocks = {inner for block in _blocks(model) for inner in block.modules()}
     vocabularies = {m.num_embeddings for m in modules if hasattr(m, "num_embeddings")}
+    tables = {p for m in modules if isinstance(m, nn.Embedding) for p in m.parameters()}
     wide = {layer for layer in linears if _width(layer) in vocabularies}
     found = _declared_heads(model) | (wide - in_blocks)
+    found |= {layer for layer in linears if not tables.isdisjoint(layer.parameters())}
     for name, module in named_modules(model):
         if name.endswith(("_head", "heads", "classifier")) and module not in in_blocks:
             found.update(module.modules())
-    if found or not any(is_a(module, "Embedding", "ConvNd") for module in modules):
+    if found or not linears:
         return found
-    return set([m for m in linears if m not in in_blocks or (m is linears[-1] and m in wide)][-1:])
+    last = [m for m in linears if m not in in_blocks or (m is linears[-1] and m in wide)][-1:]
+    if any(is_a(module, "Embedding", "ConvNd") for module in modules):
+        return set(last)
+    is_whole = len(linears) > 1 and getattr(linears[0], "in_features", None) != _width(linears[-1])
+    return {linears[-1]}.intersection(last if is_whole else ())
 
 
 def routers(model: nn.Module) -> set[nn.Module]:

@@ -1,8 +1,7 @@
-"""A switch: what `msamp.enable`, `msamp.initialize` or `msamp.fsdp` has asked of a model."""
+"""A switch: what `msamp.enable` has been asked for, by the user or by one of its fronts."""
 
 import itertools
 import warnings
-import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,59 +9,59 @@ from typing import Any
 import torch
 from torch import nn
 
-from msamp._formats import FLOAT_DTYPES, Recipe
-from msamp._kernels import seeds
-from msamp.distributed import policy
-from msamp.distributed.policy import Decision
+from msamp._formats import FLOAT_DTYPES, Recipe, check_recipe
+from msamp._kernels.seeds import Seeds
+from msamp._policy import patterns
+from msamp._policy.rule import Decision, Rule, Users
 
 _MARK = "_msamp_switch"
 OUTSIDE = "outside the model"
-_serials = itertools.count()
+serials = itertools.count()
 
-Decide = Callable[[policy.Users, torch.Size], Decision]
+Decide = Callable[[Users, torch.Size], Decision]
 
 
 @dataclass(eq=False)
 class Switch:
-    """Pickled models name this class, so it keeps its name and module. New fields get defaults."""
+    """Its defaults are those of every front. Pickled models name it, so new fields get defaults."""
 
     recipe: Recipe = Recipe()
     gradients: bool = True
     weights: bool = True
-    patterns: tuple[str, ...] = ()
+    patterns: Any = ()
     """What is excluded. They also apply to layers that are added later."""
     excluded: set[tuple[nn.Module, str]] = field(default_factory=set)
     """What the patterns named at first. PEFT may give those parameters other names."""
     yields: bool = False
     """It is `msamp.initialize`'s, and never replaces another kind of switch."""
-    draws: int | None = None
-    """How many seeds it has given out. None: they come from torch's generator."""
-    warns: bool = False
+    keeps_inner: bool = False
+    """FSDP1 units inside the model that have a switch keep their recipe."""
+    warns: bool = True
     """Whether it is still to warn if nothing is compressed."""
     warned_of: str | None = None
-    serial: int = field(default_factory=lambda: next(_serials))
+    serial: int = field(default_factory=lambda: next(serials))
+    seeds: Seeds = field(default_factory=Seeds)
+
+    def __post_init__(self) -> None:
+        check_recipe(self.recipe)
+        for name in ("gradients", "weights"):
+            if not isinstance(flag := getattr(self, name), bool):
+                raise TypeError(f"{name} must be True or False, but got {flag!r}")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        unclaimed_copies.add(self)
+        vars(self).update({"seeds": Seeds(state.pop("draws", None) or 0)}, **state)
 
     def replaces(self, other: "Switch | None") -> bool:
         return other is None or (other.yields, self.serial) > (self.yields, other.serial)
 
-    def next_seed(self) -> int | None:
-        if self.draws is None or self.recipe.rounding == "nearest":
-            return None
-        self.draws += 1
-        return seeds.derive(self.draws, "switch")
-
     def excluded_in(self, model: nn.Module) -> set[tuple[nn.Module, str]]:
-        return self.excluded | policy.matching(model, self.patterns, if_unmatched="ignore")
+        return self.excluded | patterns.match(model, self.patterns, "exclude", "ignore").parameters
 
     def rule(self, model: nn.Module) -> Decide:
         """Return the rule for `model` under this switch. A wrapper may hold other modules too."""
-        rule, inside = policy.Rule(model, self.excluded_in(model)), set(model.modules())
+        rule, inside = Rule(model, self.excluded_in(model)), set(model.modules())
 
-        def decide(users: policy.Users, shape: torch.Size) -> Decision:
+        def decide(users: Users, shape: torch.Size) -> Decision:
             weight, gradient = rule.decide(users, shape, self.recipe)
             if not any(module in inside for module, _ in users):
                 weight, gradient = OUTSIDE, gradient if self.yields else OUTSIDE
@@ -82,14 +81,14 @@ class Switch:
         elif dtypes and dtypes.isdisjoint(FLOAT_DTYPES):
             self.warn(f"its parameters are {' and '.join(sorted(map(str, dtypes)))}")
 
+    def check_group(self, off: str | None) -> None:
+        if off:
+            self.warn(f"its group is left exact ({off})")
+
     def warn(self, reason: str) -> None:
         if self.warns and reason != self.warned_of:
             self.warns, self.warned_of = False, reason
             warnings.warn(f"msamp compresses nothing of this model: {reason}", stacklevel=1)
-
-
-unclaimed_copies: weakref.WeakSet[Switch] = weakref.WeakSet()
-"""The switches of copied and unpickled models that nothing watches yet."""
 
 
 def switch_of(model: nn.Module) -> Switch | None:

@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from msamp._formats import Recipe, check_recipe
+from msamp._formats import Recipe
+from msamp._policy import patterns, roles, rule
+from msamp._policy.patterns import Patterns
 from msamp._policy.switch import Switch, switch_of, switches_in
 from msamp._switch import stages, watch
+from msamp._wire.running.channel import rest_all
 from msamp.ddp import _wrappers
-from msamp.distributed import policy
 
 if TYPE_CHECKING:
     from torch.distributed.pipelining import PipelineStage
-
-FORMAT_VERSION = 1
 
 _OTHER_SWITCHES = {
     "deepspeed.runtime": "a DeepSpeed model: install msamp-deepspeed, and add "
@@ -32,32 +32,31 @@ class Handle:
 
     @property
     def _switch(self) -> Switch:
-        return switch_of(watch.unwrapped(self._model)) or Switch(draws=0)
+        return switch_of(watch.unwrapped(self._model)) or Switch()
 
     def disable(self) -> None:
         """Restore stock behaviour. Call it on every rank, between steps."""
         watch.stop(self._model)
         if self._stage is not None:
             stages.switch_off(self._stage)
+        rest_all()
 
     def state_dict(self) -> dict[str, Any]:
         """Return what stochastic rounding needs to resume to the bit. All ranks have the same."""
-        return {"version": FORMAT_VERSION, "draws": self._switch.draws}
+        return self._switch.seeds.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from `state_dict()`."""
-        if (version := state.get("version")) != FORMAT_VERSION:
-            raise ValueError(f"enable's handle reads format {FORMAT_VERSION}, but got {version!r}")
-        self._switch.draws = int(state["draws"])
+        self._switch.seeds.load_state_dict(state)
 
 
 def enable(
     model: "nn.Module | PipelineStage",
-    recipe: Recipe = Recipe(),
+    recipe: Recipe = Switch.recipe,
     *,
-    gradients: bool = True,
-    weights: bool = True,
-    exclude: policy.Patterns = None,
+    gradients: bool = Switch.gradients,
+    weights: bool = Switch.weights,
+    exclude: Patterns = None,
 ) -> Handle:
     """Compress a model's traffic under DDP or FSDP, and change nothing else.
 
@@ -71,42 +70,65 @@ def enable(
         weights: Whether to compress the weights that FSDP gathers.
         exclude: Names or patterns of parameters or modules whose traffic stays exact.
     """
-    patterns = checked_options(recipe, gradients, weights, exclude)
     stage: Any = model if stages.is_stage(model) else None
-    module = model if stage is None else stage.submod
-    _refuse_other_frameworks(module)
-    if not isinstance(module, nn.Module):
-        raise TypeError(
-            f"enable expects a torch.nn.Module or a pipeline stage, but got {type(model).__name__}"
-        )
-    _wrappers.check()
-    excluded = policy.matching(module, patterns, "raise" if stage is None else "warn", "exclude")
-    for earlier in switches_in(module).values():
-        excluded |= earlier.excluded if earlier.yields else set()
-    switch = Switch(recipe, gradients, weights, patterns, excluded, draws=0, warns=stage is None)
-    if (replaced := switch_of(watch.unwrapped(module))) is not None:
-        switch.draws, switch.warned_of = replaced.draws or 0, replaced.warned_of
-    watch.start(module, switch)
+    module: Any = model if stage is None else stage.submod
+    if remedy := other_switch(module):
+        raise TypeError(f"msamp.enable is not the switch for {remedy}")
+    switch = Switch(recipe, gradients, weights, exclude, warns=stage is None)
+    checked_switch("enable", module, switch, "exclude", is_partial=stage is not None)
+    put_on(module, switch)
     if stage is not None:
         stages.switch_on(stage, recipe)
     return Handle(module, stage)
 
 
-def checked_options(
-    recipe: Recipe, gradients: bool, weights: bool, exclude: policy.Patterns
-) -> tuple[str, ...]:
-    """Raise unless these can be `enable`'s options. Return the patterns of `exclude`."""
-    check_recipe(recipe)
-    for name, flag in (("gradients", gradients), ("weights", weights)):
-        if not isinstance(flag, bool):
-            raise TypeError(f"{name} must be True or False, but got {flag!r}")
-    return policy.as_patterns(exclude, "exclude")
+def checked_switch(
+    front: str,
+    model: object,
+    switch: Switch,
+    argument: str = "exclude_traffic",
+    is_partial: bool = False,
+) -> Switch:
+    """Find what the switch's patterns name in the model, which it does not change."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{front} expects a torch.nn.Module, but got {type(model).__name__}")
+    switch.patterns = patterns.listed(switch.patterns, argument)
+    found = patterns.match(model, switch.patterns, argument, "warn" if is_partial else "raise")
+    switch.excluded = found.parameters
+    return switch
 
 
-def _refuse_other_frameworks(model: object) -> None:
+def put_on(model: nn.Module, switch: Switch) -> watch.Watch:
+    """What `enable` and its fronts do, once they have checked their arguments."""
+    _wrappers.check()
+    for earlier in switches_in(model).values():
+        switch.excluded |= earlier.excluded if earlier.yields else set()
+    if (replaced := switch_of(watch.unwrapped(model))) is not None:
+        switch.seeds, switch.warned_of = replaced.seeds, replaced.warned_of
+    return watch.start(model, switch)
+
+
+def other_switch(model: object) -> str | None:
+    """Return what switches on a model of another framework, if it is one."""
     chunks = model if isinstance(model, list | tuple) else [model]
     modules = (m for chunk in chunks if isinstance(chunk, nn.Module) for m in chunk.modules())
     packages = {kind.__module__ for module in modules for kind in type(module).__mro__}
-    for prefix, remedy in _OTHER_SWITCHES.items():
-        if any(package.startswith(prefix) for package in packages):
-            raise TypeError(f"msamp.enable is not the switch for {remedy}")
+    found = (how for name, how in _OTHER_SWITCHES.items() for p in packages if p.startswith(name))
+    return next(found, None)
+
+
+def decisions(model: nn.Module) -> dict[str, rule.Decision]:
+    """Return, by each parameter's name, why its weight and gradient are not rounded on the wire.
+
+    None means rounded. A parameter that no integration handles is left out. Where `stats()` says
+    that a whole group is not compressed, nothing on it is.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"decisions expects a torch.nn.Module, but got {type(model).__name__}")
+    watch.examine(model)
+    _wrappers.announce_those_in(model)
+    return {
+        f"{prefix}.{name}".removeprefix("."): decision
+        for prefix, module in roles.named_modules(model)
+        for name, decision in rule.announced(module).items()
+    }

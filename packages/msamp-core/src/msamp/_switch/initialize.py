@@ -9,11 +9,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from msamp._formats import Dtypes
-from msamp._policy.switch import Switch, switch_of
+from msamp._policy import patterns
+from msamp._policy.switch import Switch, serials, switch_of
 from msamp._switch import watch
-from msamp._wire.guards import runs_while_compiling
+from msamp._switch.enable import put_on
 from msamp.ddp import _wrappers
-from msamp.distributed import policy
 from msamp.nn import LinearReplacer
 from msamp.nn._linear import Gemm
 from msamp.nn._replace import is_linear
@@ -31,7 +31,7 @@ def initialize(
     *,
     gemm: Gemm = "auto",
     keep_dtype: bool = True,
-    exclude_traffic: policy.Patterns = None,
+    exclude_traffic: patterns.Patterns = None,
 ) -> tuple[_Model, _Optimizer]:
     """Switch FP8 on for one model and its optimizer. Both are changed in place, and returned.
 
@@ -62,7 +62,7 @@ def initialize(
             f'{type(_convert.unwrapped(optimizers[0])).__name__}: use opt_level="O1" to keep it'
         )
     conversions = [_convert.prepare(adam) for adam in adams]
-    exact = policy.matching(model, exclude_traffic)
+    exact = patterns.match(model, exclude_traffic).parameters
 
     theirs = _is_transformer_engine if use_te else lambda name, module: False
     LinearReplacer.replace(model, gemm=gemm, exclude=theirs)
@@ -78,17 +78,11 @@ def initialize(
     for convert in conversions:
         convert()
 
-    _compress_gradients(model, exact)
-    return model, optimizer
-
-
-def _compress_gradients(model: nn.Module, excluded: set[tuple[nn.Module, str]]) -> None:
-    switch = switch_of(watch.unwrapped(model)) or Switch(weights=False, yields=True, warns=True)
-    switch = dataclasses.replace(
-        switch, excluded=switch.excluded | excluded, serial=Switch().serial
-    )
-    if not watch.start(model, switch) and not any(map(_shards.is_sharded, model.parameters())):
+    switch = switch_of(watch.unwrapped(model)) or Switch(weights=False, yields=True)
+    switch = dataclasses.replace(switch, excluded=switch.excluded | exact, serial=next(serials))
+    if not put_on(model, switch).is_found and not any(map(_shards.is_sharded, model.parameters())):
         _wrappers.announce_to_come(model)
+    return model, optimizer
 
 
 def _checked_level(opt_level: object) -> str:
@@ -130,25 +124,3 @@ def _layers_of_other_optimizers(
 
 def _is_transformer_engine(name: str, module: nn.Module) -> bool:
     return any(kind.__module__.startswith("transformer_engine.") for kind in type(module).__mro__)
-
-
-def _watch_for_ddp(module: nn.Module, args: object) -> None:
-    """The forward pre-hook that models pickled by 0.1.1 name, so it keeps its name and module."""
-    _give_old_models_a_switch() if torch.compiler.is_compiling() else _give_a_switch(module)
-
-
-@runs_while_compiling
-def _give_old_models_a_switch() -> None:
-    if (ddp := _wrappers.running()) is not None:
-        for module in list(ddp.modules()):
-            _give_a_switch(module)
-
-
-def _give_a_switch(module: nn.Module) -> None:
-    hooks = module._forward_pre_hooks
-    for key in [key for key, hook in hooks.items() if hook is _watch_for_ddp]:
-        if not torch.compiler.is_compiling():  # The compiler is going through these hooks.
-            del hooks[key]
-        if switch_of(module) is None:
-            _compress_gradients(module, set())
-            watch.examine(module)

@@ -14,6 +14,7 @@ from torch.distributed import P2POp
 
 from msamp._formats import Recipe
 from msamp._policy.evaluation import EVAL_MODE
+from msamp._policy.exact import suspended
 from msamp.distributed.activations import Neighbours, RowCodec
 
 _MARK = "_msamp_traffic"
@@ -57,6 +58,10 @@ class _Traffic:
             "backward_one_chunk": functools.partial(self._compute, self._next),
         }
 
+    @property
+    def _suspended(self) -> str | None:
+        return suspended([self._stage.submod])
+
     def _send_activations(self, stock: Any, chunk: int) -> list[P2POp]:
         operations: list[P2POp] = stock(chunk)
         self._refuse_skips()
@@ -91,7 +96,8 @@ class _Traffic:
         for operation, is_activation in zip(operations, are_activations, strict=True):
             tensor = operation.tensor
             reason = (
-                exact
+                self._suspended
+                or exact
                 or self._codec.why_exact(tensor)
                 or (None if is_activation else "no activation")
             )
@@ -111,7 +117,9 @@ class _Traffic:
         arriving = self._arriving[other, chunk] = []
         for operation, is_activation in zip(ours, chosen, strict=True):
             buffer = operation.tensor
-            if is_activation and not (self._near(other) or self._codec.why_exact(buffer)):
+            if is_activation and not (
+                self._suspended or self._near(other) or self._codec.why_exact(buffer)
+            ):
                 operation.tensor = self._codec.empty(buffer)
                 arriving.append((operation.tensor, buffer))
         return operations

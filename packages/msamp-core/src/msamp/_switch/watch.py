@@ -1,13 +1,11 @@
 """Finds the wrappers of a model that has a switch, whenever they come, and applies it to them.
 
-The model and each module that contains it get one forward pre-hook. It looks for DDP and FSDP
-until it has found them. torch reports each new container, and the older ones are looked up once.
-A compiled graph or a direct call of a method skips the hook, so the first backward pass and each
-optimizer step have another look.
+A module does not know its parents. So the model and each container that is seen get a forward
+pre-hook, which looks for DDP and FSDP in them. torch's global hooks show the containers: a new one
+when it takes the model, and an older one when it is called. A compiled graph or a direct call of
+a method skips forward hooks, so each optimizer step has another look.
 """
 
-import functools
-import gc
 import sys
 import weakref
 from collections.abc import Iterator
@@ -17,111 +15,120 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.modules import module as all_modules
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from msamp._policy.switch import Switch, set_switch, switch_of, switches_in, unclaimed_copies
-from msamp._wire.guards import is_in_backward, runs_while_compiling
+from msamp._policy import rule
+from msamp._policy.switch import Switch, set_switch, switch_of, switches_in
+from msamp._wire.guards import runs_while_compiling
 from msamp.ddp import _wrappers
-from msamp.distributed import policy
 
 _UNWRAPPED = (
     'it is training outside DistributedDataParallel and FSDP. DeepSpeed needs an "msamp" section '
     "in its config, and Megatron msamp_megatron.enable_fp8. For a wrapper that msamp cannot see, "
     f"add\n    {_wrappers.HOOK_LINE}"
 )
+_WRAPPED_AS = ("_orig_mod", "_fsdp_wrapped_module", "module")
 
-_watched: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-_settled: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-"""Those whose wrappers have been found."""
-_wrapped: weakref.WeakSet[Switch] = weakref.WeakSet()
-_owners: weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]] = weakref.WeakKeyDictionary()
-"""For the children of a model that is not called itself, that model."""
-_backward_hooks: weakref.WeakKeyDictionary[Switch, list[RemovableHandle]]
-_backward_hooks = weakref.WeakKeyDictionary()
+_watches: "weakref.WeakKeyDictionary[nn.Module, Watch]" = weakref.WeakKeyDictionary()
+_global_hooks: list[RemovableHandle] = []
+"""They go with the last watch."""
 
 
-def unwrapped(model: nn.Module) -> nn.Module:
-    """Return what is inside torch's wrappers: the module that carries the switch."""
-    for name in ("_orig_mod", "_fsdp_wrapped_module", "module"):
-        inner = model._modules.get(name)
-        if inner is not None and (name != "module" or isinstance(model, DistributedDataParallel)):
-            return unwrapped(inner)
-    return model
+class Watch:
+    """The forward pre-hook for one model's switch. Pickled models name this class."""
 
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self.is_found, self._has_trained = weakref.ref(model), False, False
+        self.roots = weakref.WeakSet([model])
+        self._search: RemovableHandle | None = None
+        _watches[model] = self
+        if not _global_hooks:
+            _global_hooks.append(
+                all_modules.register_module_module_registration_hook(_on_new_child)
+            )
+            _global_hooks.append(register_optimizer_step_pre_hook(_before_step))
 
-def start(outer: nn.Module, switch: Switch) -> bool:
-    """Put `switch` on a model. Return whether it is wrapped already."""
-    model = unwrapped(outer)
-    for inner, old in switches_in(model).items():
-        if inner is model or not switch.yields:
-            _retire(inner, old)
-    set_switch(model, switch)
-    _hook_torch()
-    _settled.clear()
-    _watch(model)
-    for module in outer.modules():
-        if model in module._modules.values() or module is outer:
-            _watch(module)
-    for name, child in model.named_children():
-        _on_registration(model, name, child)
-    found = _apply(outer, model, switch)
-    _watch_containers(model)
-    _check_at_backward(model, switch)
-    return found
+    def __reduce__(self) -> Any:
+        return Watch, (self._model(),)
 
+    def __call__(self, module: nn.Module, args: object) -> None:
+        if torch.compiler.is_compiling():
+            _examine_all()
+        elif not self.is_found and (model := self._model()) is not None:
+            self.examine(module)
+            self._has_trained |= model.training and torch.is_grad_enabled()
+            if self._has_trained and _has_gradients(model):
+                self.warn_if_unwrapped()
 
-def stop(outer: nn.Module) -> None:
-    """Take the switches off a model, and give its wrappers their stock behaviour back."""
-    model = unwrapped(outer)
-    around = [module for module in _watched if model in module.modules()]
-    for inner, switch in switches_in(model).items():
-        _retire(inner, switch)
-    for root in {*around, outer}:
-        for kind in _kinds_of_wrapper():
-            kind.switch_off(root, model)
-    policy.announce(model, None)
-    _settled.clear()  # Another model may share a wrapper with this one.
-    for module in {*around, *model.modules()}:
-        if not switches_in(module):
-            _unwatch(module)
+    def hook(self, module: nn.Module) -> None:
+        self.roots.add(module)
+        self.is_found = False
+        if self not in module._forward_pre_hooks.values():
+            module.register_forward_pre_hook(self)
+            vars(module)["__prepare_scriptable__"] = _refuse_to_script
+            if isinstance(module, DistributedDataParallel):
+                vars(module)["join_hook"] = BeforeJoin(module)
 
+    def examine(self, *seen: nn.Module | None) -> None:
+        """Apply the switch to the wrappers that have come since."""
+        model = self._model()
+        if self.is_found or model is None or not _has_several_ranks():
+            return
+        for root in (*seen, _wrappers.running(), *_sharded_modules()):
+            if root is not None and root not in self.roots and model in root.modules():
+                if getattr(getattr(root, "_join_config", None), "enable", False):
+                    self.warn("under join(), call msamp.enable on the wrapper itself")
+                    return
+                self.hook(root)
+        self.apply()
 
-def examine(root: nn.Module) -> None:
-    """Apply each switch in `root` to the wrappers that have come since."""
-    if root in _settled or not _has_several_ranks():
-        return
-    _hook_torch()  # An unpickled model is the first sign of a switch.
-    _watched.add(root)
-    owner = _owners[root]() if root in _owners else None
-    scope = root if owner is None else owner
-    switches = switches_in(scope)
-    for model, switch in switches.items():
-        ddp = _wrappers.running()
-        if ddp is not None and ddp not in _settled and model in ddp.modules():
-            _watch(ddp)
-            _apply(ddp, model, switch)
-        if not _apply(scope, model, switch) and torch.is_grad_enabled() and not is_in_backward():
-            _check_at_backward(model, switch)
-    if all(switch in _wrapped for switch in switches.values()):
-        _settled.add(root)
+    def apply(self) -> None:
+        if (model := self._model()) is not None and (switch := switch_of(model)):
+            roots = [root for root in self.roots if model in root.modules()]
+            outer = [r for r in roots if not any(r is not o and r in o.modules() for o in roots)]
+            found = [kind.switch_on(root, model, switch) for root in outer for kind in _kinds()]
+            self.is_found = any(found)
+        if self.is_found:
+            self.end_search()
 
+    def search(self) -> None:
+        """Look at each module that is called, until one is or contains the model."""
 
-def before_forward(module: nn.Module, args: object) -> None:
-    """Pickled models name this function, so it keeps its name and its module."""
-    if torch.compiler.is_compiling():
-        examine_all()
-    else:
-        examine(module)
+        def look(module: nn.Module, args: object) -> None:
+            if not torch.compiler.is_compiling() and (model := self._model()) in (
+                None,
+                *module.modules(),
+            ):
+                self.end_search()
+                self.examine(module if model is not None else None)
 
+        self._search = self._search or all_modules.register_module_forward_pre_hook(look)
 
-@runs_while_compiling
-def examine_all() -> None:
-    _watch_copies()
-    for module in list(_watched):
-        examine(module)
+    def end_search(self) -> None:
+        if self._search is not None:
+            self._search.remove()
+        self._search = None
+
+    def warn_if_unwrapped(self) -> None:
+        if not self.is_found and _has_several_ranks():
+            self.warn(_UNWRAPPED)
+
+    def warn(self, reason: str) -> None:
+        if (model := self._model()) is not None and (switch := switch_of(model)):
+            switch.warn(reason)
+
+    def close(self) -> None:
+        self.end_search()
+        for module in self.roots:
+            hooks = module._forward_pre_hooks
+            for key in [key for key, hook in hooks.items() if hook is self]:
+                del hooks[key]
+            if not any(isinstance(hook, Watch) for hook in hooks.values()):
+                vars(module).pop("join_hook", None)
+                vars(module).pop("__prepare_scriptable__", None)
 
 
 class BeforeJoin:
@@ -142,83 +149,101 @@ class BeforeJoin:
         return BeforeJoin, (self._ddp(),)
 
 
-def _apply(root: nn.Module, model: nn.Module, switch: Switch) -> bool:
-    if not _has_several_ranks():
-        return False
-    found = [kind.switch_on(root, model, switch) for kind in _kinds_of_wrapper()]
-    if any(found):
-        _wrapped.add(switch)
-        _remove_backward_hooks(switch)
-    return any(found)
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Return what is inside torch's wrappers: the module that carries the switch."""
+    for name in _WRAPPED_AS:
+        inner = model._modules.get(name)
+        if inner is not None and (name != "module" or isinstance(model, DistributedDataParallel)):
+            return unwrapped(inner)
+    return model
 
 
-def _kinds_of_wrapper() -> Iterator[ModuleType]:
-    yield _wrappers
-    if "torch.distributed.fsdp" in sys.modules:  # It is slow to import.
-        from msamp.fsdp import _flat, _fully_shard
+def start(outer: nn.Module, switch: Switch) -> Watch:
+    """Put `switch` on a model, and apply it to the wrappers that it has."""
+    model = unwrapped(outer)
+    for inner, old in switches_in(model).items():
+        if inner is model or not (switch.yields or switch.keeps_inner):
+            _retire(inner, old, keeps_watch=inner is model)
+    set_switch(model, switch)
+    watch = _watches.get(model) or Watch(model)
+    for module in outer.modules():
+        if module in (outer, model) or model in module._modules.values():
+            watch.hook(module)
+    for child in model.children() if _is_never_called(model) else ():
+        watch.hook(child)
+    watch.examine()
+    if _has_several_ranks() and not watch.is_found:
+        watch.search()
+    return watch
 
-        yield from (_flat, _fully_shard)
+
+def stop(outer: nn.Module) -> None:
+    """Take the switches off a model, and give its wrappers their stock behaviour back."""
+    model = unwrapped(outer)
+    known = (root for watch in _watches.values() for root in watch.roots)
+    around = {outer, *(root for root in known if model in root.modules())}
+    for inner, switch in switches_in(model).items():
+        _retire(inner, switch)
+    for root in around:
+        for kind in _kinds():
+            kind.switch_off(root, model)
+    rule.announce(model, None)
+    for watch in _watches.values():  # Another model may share a wrapper with this one.
+        watch.is_found = False
+    while _global_hooks and not _watches:
+        _global_hooks.pop().remove()
 
 
-def _retire(model: nn.Module, switch: Switch) -> None:
+def examine(root: nn.Module) -> None:
+    for model in switches_in(root):
+        (_watches.get(model) or _adopted(model)).examine(root)
+
+
+def before_forward(module: nn.Module, args: object) -> None:
+    """The hook in models that 0.2.0 pickled. It hands over to a `Watch`."""
+    if not torch.compiler.is_compiling():
+        examine(module)
+
+
+def _adopted(model: nn.Module) -> Watch:
+    (watch := Watch(model)).hook(model)
+    return watch
+
+
+def _retire(model: nn.Module, switch: Switch, keeps_watch: bool = False) -> None:
     set_switch(model, None)
-    _remove_backward_hooks(switch)
-    switch.warns, switch.serial = False, -1  # An unpickled one may have had any serial.
+    switch.warns, switch.serial = False, -sys.maxsize  # An unpickled one may have had any serial.
+    if not keeps_watch and model in _watches:
+        _watches.pop(model).close()
 
 
-def _watch(module: nn.Module) -> None:
-    _watched.add(module)
-    if not _is_watched(module):
-        module.register_forward_pre_hook(before_forward)
-        if isinstance(module, DistributedDataParallel):
-            vars(module)["join_hook"] = BeforeJoin(module)
-
-
-def _unwatch(module: nn.Module) -> None:
-    _watched.discard(module)
-    hooks = module._forward_pre_hooks
-    for key in [key for key, hook in hooks.items() if hook is before_forward]:
-        del hooks[key]
-        vars(module).pop("join_hook", None)
-
-
-def _is_watched(module: nn.Module) -> bool:
-    return before_forward in vars(module).get("_forward_pre_hooks", {}).values()
-
-
-@functools.cache
-def _hook_torch() -> None:
-    register_module_module_registration_hook(_on_registration)
-    register_optimizer_step_pre_hook(_before_step)
+@runs_while_compiling
+def _examine_all() -> None:
+    for watch in list(_watches.values()):
+        watch.examine()
 
 
 def _before_step(optimizer: object, args: object, kwargs: object) -> None:
-    if not torch.compiler.is_compiling() and _has_several_ranks():
-        _watch_copies()
-        for module in [module for module in _watched if module not in _settled]:
-            if any(parameter.grad is not None for parameter in module.parameters()):
-                examine(module)
+    if not torch.compiler.is_compiling():
+        for model, watch in list(_watches.items()):
+            if not watch.is_found and (watch._has_trained or _has_gradients(model)):
+                watch.end_search()
+                watch.examine()
+                watch.warn_if_unwrapped()
 
 
-def _watch_copies() -> None:
-    if unclaimed_copies:
-        unclaimed_copies.clear()
-        _watched.update(filter(_is_watched, _all_modules()))
-
-
-def _all_modules() -> list[nn.Module]:
-    # `isinstance` would wake the lazy objects of libraries.
-    return [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]
-
-
-def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     if child is None or isinstance(parent, torch.jit.ScriptModule):
         return
-    if _is_watched(child) and child not in _owners:
-        _watch(parent)
-    elif switch_of(parent) and _is_never_called(parent):
-        _owners[child] = weakref.ref(parent)
-        _watch(child)
+    for model, watch in list(_watches.items()):
+        wraps = name in _WRAPPED_AS and model in child.modules()
+        if wraps or (child in watch.roots and model in child.modules()):
+            watch.hook(child)
+            watch.hook(parent)
+            if wraps:  # No older wrapper is left to be found, and the compiler minds global hooks.
+                watch.end_search()
+        elif parent is model and _is_never_called(model):
+            watch.hook(child)
 
 
 def _is_never_called(model: nn.Module) -> bool:
@@ -226,49 +251,29 @@ def _is_never_called(model: nn.Module) -> bool:
     return hasattr(type(model), "training_step") or type(model).forward is nn.Module.forward
 
 
-def _watch_containers(model: nn.Module) -> None:
-    """A module does not know its parents, so they are looked for among all modules."""
-    modules, children = _all_modules() if _has_several_ranks() else [], {id(model)}
-    while children:
-        parents = [
-            m for m in modules if children & {*map(id, vars(m).get("_modules", {}).values())}
-        ]
-        children = {id(parent) for parent in parents}
-        modules = [module for module in modules if id(module) not in children]
-        for parent in parents:
-            _watch(parent)
+def _kinds() -> Iterator[ModuleType]:
+    yield _wrappers
+    if "torch.distributed.fsdp" in sys.modules:  # It is slow to import.
+        from msamp.fsdp import _flat, _fully_shard
+
+        yield from (_flat, _fully_shard)
 
 
-def _check_at_backward(model: nn.Module, switch: Switch) -> None:
-    """Warn at the first backward pass, unless a wrapper has been found by then."""
-    _remove_backward_hooks(switch)
-    if not switch.warns or switch in _wrapped:
-        return
-    known = weakref.ref(model)
-
-    def after_backward() -> None:
-        if (model := known()) is not None and (switch := switch_of(model)):
-            _watch_containers(model)
-            for module in [module for module in _watched if model in module.modules()]:
-                examine(module)
-            if switch not in _wrapped:
-                switch.warn(_UNWRAPPED)
-
-    def check(parameter: torch.Tensor) -> None:
-        if (model := known()) is not None and (switch := switch_of(model)) and _has_several_ranks():
-            _remove_backward_hooks(switch)
-            # A wrapper finishes in a callback of its own, which may be queued after the first.
-            queue = torch.autograd.Variable._execution_engine.queue_callback
-            queue(lambda: queue(after_backward))
-
-    trained = (p for p in model.parameters() if p.requires_grad and p.is_leaf)
-    hooked = [parameter for parameter in trained if not nn.parameter.is_lazy(parameter)]
-    _backward_hooks[switch] = [each.register_post_accumulate_grad_hook(check) for each in hooked]
+def _sharded_modules() -> list[nn.Module]:
+    """`fully_shard` makes no new container, but torch lists the modules that it has changed."""
+    states = sys.modules.get("torch.distributed._composable_state")
+    return list(getattr(states, "_module_state_mapping", ()))
 
 
-def _remove_backward_hooks(switch: Switch) -> None:
-    for handle in _backward_hooks.pop(switch, ()):
-        handle.remove()
+def _refuse_to_script() -> None:
+    """Pickled models name this function."""
+    raise RuntimeError(
+        "torch.jit.script cannot take msamp's hook: call the handle's disable() first"
+    )
+
+
+def _has_gradients(model: nn.Module) -> bool:
+    return any(parameter.is_leaf and parameter.grad is not None for parameter in model.parameters())
 
 
 def _has_several_ranks() -> bool:

@@ -19,10 +19,13 @@ from msamp._formats import (
     code_bytes,
     refuse_block_format,
 )
-from msamp._kernels import codec, seeds
+from msamp._kernels import codec
 from msamp._kernels.coded import Coded
+from msamp._kernels.seeds import Seeds
 from msamp._tensor import scaling
 from msamp._tensor.meta import ScalingMeta
+
+_seeds = Seeds()
 
 
 class ScalingTensor:
@@ -250,7 +253,7 @@ def quantize(
             f"quantize expects out to be a contiguous ScalingTensor({qtype}, "
             f"shape={tuple(x.shape)}, block_size={recipe.block_size}), but got {out!r}"
         )
-    codec.encode(real, out._coded(), seed=seeds.draw(recipe))
+    codec.encode(real, out._coded(), seed=_seeds.next(recipe))
     return out
 
 

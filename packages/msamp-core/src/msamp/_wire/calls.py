@@ -1,23 +1,71 @@
-"""The list interface: how DDP, FSDP, the public collectives and the adapters enter the engine.
+"""The one way to the wire: DDP, FSDP, the public collectives and the adapters all enter here.
 
 A call has a few tensors, each with a `Cut` that says where its parameters lie and who owns them.
 Nothing here grows with the number of ranks.
 """
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import ProcessGroup, ReduceOp
 
-from msamp._wire import entry
-from msamp._wire.entry import Call, check_tensors
-from msamp._wire.planning import layouts, ops
+from msamp._formats import Recipe
+from msamp._kernels import backends
+from msamp._wire import agreement, gate
+from msamp._wire.carry import Carry
+from msamp._wire.guards import labelled
+from msamp._wire.planning import layouts, reducers
 from msamp._wire.planning.cuts import WHOLE, Cut
 from msamp._wire.planning.layout import Context
-from msamp._wire.planning.ops import Reducer
-from msamp._wire.planning.plan import Request
-from msamp._wire.running.channel import channel_for
+from msamp._wire.planning.plan import Plan, Request
+from msamp._wire.running.channel import Channel, channel_for, checks_calls
+from msamp._wire.running.job import Job
 from msamp._wire.running.work import Work
+
+
+class Call(NamedTuple):
+    """How a collective was called."""
+
+    name: str
+    group: ProcessGroup
+    recipe: Recipe
+    kind: str
+    """The name of its traffic in `stats()`."""
+    async_op: bool = False
+    seed: int | None = None
+    """For stochastic rounding. None: the group's next."""
+    of_activations: bool = False
+    finishes_at_wait: bool = False
+    """The caller waits for it, at the same point on every rank."""
+    off: str | None = None
+    """Why it goes through stock's collective at the moment, whatever its group."""
+    width: int = 0
+    """The length of a row, which no block crosses. Zero: the tensors are flat."""
+
+
+class GroupProxy:
+    """Something that stands for a process group, and can be passed in its place."""
+
+    _group: ProcessGroup
+    finishes_at_wait = False
+    exact_if: Callable[[], str | None] | None = None
+
+
+def real_group(group: Any) -> ProcessGroup:
+    """Return the process group that `group` stands for: the default one for None."""
+    if isinstance(group, GroupProxy):
+        return group._group
+    if group is None and (group := dist.group.WORLD) is None:
+        dist.get_rank()  # Raises torch's own error.
+    if not isinstance(group, ProcessGroup):
+        raise TypeError(
+            f"group must be a ProcessGroup that this rank belongs to, but got {group!r}"
+        )
+    return group
 
 
 def all_reduce(
@@ -27,27 +75,23 @@ def all_reduce(
     cuts: Sequence[Cut] | None = None,
     *,
     dst: int | None = None,
-    residuals: Mapping[int, Tensor] | None = None,
-    after: Callable[[], object] | None = None,
-    held: Sequence[Tensor] = (),
-    reducer: Reducer | None = None,
+    carry: Carry | None = None,
+    reducer: reducers.Reducer | None = None,
     results: list[Tensor] | None = None,
 ) -> Work | None:
     """Reduce in place: on every rank, or on group rank `dst`.
 
     Args:
-        residuals: By a span's place in the call: where to add what this rank's roundings lose.
-        after: Called once the results are in place.
-        held: Tensors that `after` reads, to keep until the device is done.
+        carry: What the values take along from earlier calls.
         reducer: What reduces the values, if they are not numbers of their dtype.
     """
     check_tensors(call.name, tensors)
-    name, residuals = _operator(op, () if reducer else tensors), residuals or {}
-    receives = dst is None or dst == call.group.rank()
-    arguments = _or_whole(cuts, tensors), True, receives, tuple(residuals)
+    name = operator(op, () if reducer else tensors)
+    residuals: Mapping[int, Tensor] = carry.residuals if carry else {}
+    arguments = _or_whole(cuts, tensors), True, dst in (None, call.group.rank()), tuple(residuals)
     request = Request("all_reduce", layouts.in_place, arguments, name, dst, reducer=reducer)
     results = list(tensors) if results is None else results
-    return entry.run(call, request, [*tensors, *residuals.values()], results, after, held)
+    return run(call, request, [*tensors, *residuals.values()], results, carry)
 
 
 def broadcast(
@@ -57,7 +101,7 @@ def broadcast(
     check_tensors(call.name, tensors)
     arguments = _or_whole(cuts, tensors), src == call.group.rank(), True, ()
     request = Request("broadcast", layouts.in_place, arguments, root=src)
-    return entry.run(call, request, tensors, list(tensors))
+    return run(call, request, tensors, list(tensors))
 
 
 def reduce_scatter(
@@ -67,15 +111,15 @@ def reduce_scatter(
     cuts: Sequence[Cut],
     op: Any,
     *,
-    reducer: Reducer | None = None,
+    reducer: reducers.Reducer | None = None,
     results: list[Tensor] | None = None,
 ) -> Work | None:
     """Reduce each of `wholes` into its owners' shards: those given, or in place for None."""
     tensors, places = _joined(call, wholes, shards)
-    name, arguments = _operator(op, () if reducer else wholes), (tuple(cuts), places, False)
+    name, arguments = operator(op, () if reducer else wholes), (tuple(cuts), places, False)
     request = Request("reduce_scatter", layouts.sharded, arguments, name, reducer=reducer)
     results = [tensors[place] for place in places] if results is None else results
-    return entry.run(call, request, tensors, results)
+    return run(call, request, tensors, results)
 
 
 def all_gather(
@@ -98,20 +142,16 @@ def all_gather(
     tensors, places = _joined(call, wholes, shards)
     arguments = tuple(cuts), places, True
     request = Request("all_gather", layouts.sharded, arguments, differences=differences)
-    return entry.run(call, request, [*tensors, *kept], list(wholes), held=held)
+    return run(call, request, [*tensors, *kept], list(wholes), held=held)
 
 
 def all_gather_apart(
-    call: Call,
-    shard: Tensor,
-    targets: Sequence[Tensor],
-    cut: Cut,
-    places: Sequence[tuple[int, int]],
+    call: Call, shard: Tensor, targets: Sequence[Tensor], cut: Cut, places: Sequence[Any]
 ) -> Work | None:
     """Gather each of a flat tensor's spans to a place of its own: a target, and a byte offset."""
     shifted = tuple((target + 1, offset) for target, offset in places)
     request = Request("all_gather", layouts.scattered, (cut, shifted))
-    return entry.run(call, request, [shard, *targets], list(targets))
+    return run(call, request, [shard, *targets], list(targets))
 
 
 def all_to_all(
@@ -130,20 +170,108 @@ def all_to_all(
             f"from itself what it sends, but it sends {sends} values and receives {receives}"
         )
     check_one_dtype(call, tensors)
-    even = len({*sends, *receives}) == 1
     widths = tuple(t.shape[-1] if t.dim() > 1 else 0 for t in tensors if by_rows)
-    arguments = tuple(sends), tuple(receives), widths
+    arguments, even = (tuple(sends), tuple(receives), widths), len({*sends, *receives}) == 1
     request = Request("all_to_all", layouts.all_to_all, arguments, recurs=even)
-    return entry.run(call, request, tensors, list(outputs))
+    return run(call, request, tensors, list(outputs))
 
 
-def rounds(call: Call, tensor: Tensor) -> bool:
-    """Return whether a sum or a copy of such a tensor travels as FP8, if it is large enough."""
-    context = Context((), call.recipe, None, call.group.rank(), call.group.size())
-    return not (
-        layouts.why_all_exact(context, tensor.dtype)
-        or channel_for(call.group, tensor.device).why_uncompressed()
-    )
+def run(
+    call: Call,
+    request: Request,
+    tensors: Sequence[Tensor],
+    results: list[Tensor],
+    carry: Carry | None = None,
+    held: Sequence[Tensor] = (),
+) -> Work | None:
+    """Run a collective on `tensors`, which its layout numbers from `FIRST_TENSOR`.
+
+    Args:
+        results: What the work's future holds.
+    """
+    with labelled(call.name):
+        work = Work(call.name, results)
+        if len(devices := {tensor.device for tensor in tensors}) > 1:
+            got = sorted(map(str, devices))
+            raise ValueError(f"{call.name} expects its tensors on one device, but got {got}")
+        if devices:
+            channel = channel_for(call.group, devices.pop())
+            plan = _plan(call, request, tensors, channel)
+            seed = None
+            if call.recipe.rounding == "stochastic":
+                seed = channel.seeds.next(call.recipe) if call.seed is None else call.seed
+            job = Job(call.group, channel, plan, tensors, work, call.kind, seed, carry)
+            for index in plan.written.intersection(job.originals):
+                check_writable(call.name, job.originals[index])
+            job.temporaries += held
+            channel.scheduler.submit(job, call.async_op and call.finishes_at_wait)
+        else:  # No rank has any, and there is no telling which device the group serves.
+            work.finish()
+        if call.async_op:
+            return work
+        work.wait()
+    return None
+
+
+def _plan(call: Call, request: Request, tensors: Sequence[Tensor], channel: Channel) -> Plan:
+    group, device = call.group, channel.device
+    # This reports a missing library before anything is sent.
+    kernels, captured = channel.kernels or backends.backend(device), backends.is_capturing(device)
+    signature = tuple([(tensor.dtype, tensor.numel()) for tensor in tensors])
+    place = group.rank(), group.size()
+    context = Context(signature, call.recipe, request.op, *place, call.width, call.off)
+    if checks_calls() and not captured:
+        agreement.check(call.name, group, request, context)
+    context = context._replace(off=call.off or channel.why_off())
+    key: Any = request, context, kernels
+    if not request.recurs or (plan := channel.plans.get(key)) is None:
+        plan = Plan(request, context, kernels)
+        if request.recurs:
+            channel.plans.put(key, plan)
+    if captured:
+        _check_capture(call, plan, device)
+        channel.topology()
+    spared = call.of_activations and context.off is gate.NVLINKED and plan.spares_values
+    if spared and not channel.has_warned:
+        channel.has_warned = True
+        warnings.warn(
+            "msamp leaves these activations exact: their group lies inside one NVLink domain, "
+            "where encoding costs more time than it saves. MSAMP_COMPRESS=1 compresses them anyway",
+            stacklevel=1,
+        )
+    return plan
+
+
+def _check_capture(call: Call, plan: Plan, device: torch.device) -> None:
+    """A graph can hold a call whose tables are on the device already, and which takes no seed."""
+    if call.recipe.rounding == "stochastic" and plan.layout.pieces.are_rounded.any():
+        backends.refuse_capture(call.name, device, "the seed of its stochastic rounding")
+    if plan.chunks is None and not plan.is_dense:
+        remedy = "Make the same call once before the capture"
+        raise RuntimeError(
+            f"{call.name} cannot be planned while a CUDA graph is captured. "
+            + (remedy if plan.request.recurs else "With uneven splits, call it outside the graph")
+        )
+
+
+def check_tensors(name: str, tensors: Sequence[Tensor]) -> None:
+    """Raise unless all are plain tensors."""
+    for tensor in tensors:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} expects a tensor, but got {type(tensor).__name__}")
+        if tensor.layout is not torch.strided or (
+            type(tensor) is not Tensor and hasattr(tensor, "__tensor_flatten__")
+        ):
+            raise TypeError(
+                f"{name} expects a plain dense tensor, but got a {type(tensor).__name__} with "
+                f"layout {tensor.layout}"
+            )
+
+
+def check_writable(name: str, tensor: Tensor) -> None:
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    if any(length > 1 and not stride for length, stride in steps) and tensor.numel():
+        raise ValueError(f"{name} cannot write to an expanded tensor")
 
 
 def check_one_dtype(call: Call, tensors: Sequence[Tensor]) -> None:
@@ -152,11 +280,19 @@ def check_one_dtype(call: Call, tensors: Sequence[Tensor]) -> None:
         raise TypeError(f"{call.name} expects one dtype, but got {first} and {others[0]}")
 
 
-def _operator(op: Any, tensors: Sequence[Tensor]) -> str:
-    name = ops.op_name(op)
+def operator(op: Any, tensors: Sequence[Tensor] = ()) -> str:
+    """Return the name of a `ReduceOp`, which has to be defined for the tensors' dtypes."""
+    kind = getattr(op, "op", op)
+    if not isinstance(kind, ReduceOp.RedOpType):
+        raise TypeError(f"op must be a torch.distributed.ReduceOp, but got {op!r}")
     for dtype in {tensor.dtype for tensor in tensors}:
-        ops.check_op(name, dtype)
-    return name
+        if kind.name not in (allowed := reducers.OPERATORS.get(dtype, ())):
+            if allowed:
+                raise ValueError(f"op must be one of {allowed} for {dtype}, but got {kind.name}")
+            is_fp8 = dtype.is_floating_point
+            why = "use DistOp for FP8 codes" if is_fp8 else "torch has no arithmetic for it"
+            raise TypeError(f"cannot reduce {dtype}: {why}")
+    return str(kind.name)
 
 
 def _or_whole(cuts: Sequence[Cut] | None, tensors: Sequence[Tensor]) -> tuple[Cut, ...]:

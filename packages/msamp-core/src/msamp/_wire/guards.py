@@ -1,10 +1,8 @@
-"""What stands between a collective and the program around it: compiler, signals and profiler."""
+"""What stands between a collective and the program around it: the compiler and the profiler."""
 
-import _signal  # type: ignore[import-not-found]  # `signal` takes ten times as long.
 import contextlib
 import functools
 import sys
-import threading
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -34,29 +32,6 @@ def runs_while_compiling(function: Callable[_Arguments, _Result]) -> Callable[_A
     return function
 
 
-def collective(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """Mark a way into the engine. Ctrl-C then takes effect after it, as after a call of torch's.
-
-    If one rank left a call halfway, its next call would meet the other ranks' messages of this one.
-    """
-
-    @functools.wraps(function)
-    def wrapper(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        handler = _signal.getsignal(_signal.SIGINT)
-        if threading.current_thread() is not threading.main_thread() or not callable(handler):
-            return function(*args, **kwargs)
-        caught: list[Any] = []
-        _signal.signal(_signal.SIGINT, lambda *signal: caught.append(signal))
-        try:
-            return function(*args, **kwargs)
-        finally:
-            _signal.signal(_signal.SIGINT, handler)
-            if caught:
-                handler(*caught[0])
-
-    return outside_compiler(wrapper)
-
-
 def labelled(name: str, suffix: str = "") -> contextlib.AbstractContextManager[Any]:
     """Name a block in the profiler, if that is running."""
     if torch._C._autograd._profiler_enabled():
@@ -66,3 +41,7 @@ def labelled(name: str, suffix: str = "") -> contextlib.AbstractContextManager[A
 
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -12,6 +12,7 @@ reduction, and only a rank that has a copy waits for it.
 
 import weakref
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,10 +21,26 @@ from torch.distributed import ProcessGroup
 
 from msamp._kernels.backends import is_capturing
 from msamp._wire.fingerprint import fingerprint, in_memory_order
+from msamp._wire.guards import after_backward, is_in_backward
 
 
-def after_backward(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+class Agreement:
+    """The ranks' comparison of their copies. Making it starts the all-reduce."""
+
+    def __init__(self, own: Tensor, copies: list[Tensor], group: ProcessGroup) -> None:
+        self._bounds, self._unchecked = torch.stack([own, ~own]), copies
+        self._work = dist.all_reduce(self._bounds, dist.ReduceOp.MAX, group, async_op=True)
+        if is_capturing(own.device):  # A graph must wait for all that it starts.
+            self._work.wait()
+
+    def check(self) -> None:
+        """Call it before a copy is used. The first time, it waits for the other ranks."""
+        if self._unchecked:
+            self._work.wait()
+            high, low = self._bounds
+            unusable = (high != ~low) | (high == 0)
+            while self._unchecked:
+                self._unchecked.pop().masked_fill_(unusable, 0)
 
 
 class RunningSums:
@@ -66,31 +83,16 @@ class RunningSums:
             after_backward(callback := self._note_left)
             self._in_backward = weakref.ref(callback)
 
-    def agree(self, group: ProcessGroup, device: torch.device) -> Callable[[], None]:
-        """Call it on every rank, once before a backward pass's gradients are rounded.
-
-        Return what to call before a copy is used. The first time, that waits for the other ranks.
-        """
+    def agree(self, group: ProcessGroup, device: torch.device) -> Agreement:
+        """Call it on every rank, once before a backward pass's gradients are rounded."""
         # A rank that has used no parameter in this pass has not checked its copies.
         copies, self._copies = self._copies if self._in_backward() else {}, {}
         self._versions = {}
         own = torch.zeros((), dtype=torch.int64, device=device)
         if copies:
             own += fingerprint(copies.values()) * self._intact
-        bounds = torch.stack([own, ~own])
-        work = dist.all_reduce(bounds, dist.ReduceOp.MAX, group, async_op=True)
-        if is_capturing(device):  # A graph must wait for all that it starts.
-            work.wait()
-        self._agreed, unchecked = copies, list(copies.values())
-
-        def check() -> None:
-            if unchecked:
-                work.wait()
-                unusable = (bounds[0] != ~bounds[1]) | (bounds[0] == 0)
-                while unchecked:
-                    unchecked.pop().masked_fill_(unusable, 0)
-
-        return check
+        self._agreed = copies
+        return Agreement(own, list(copies.values()), group)
 
     def take(self, parameter: Tensor) -> Tensor | None:
         """Return what to take out of a parameter's gradient, flat in the order of memory."""
@@ -116,6 +118,37 @@ class RunningSums:
             return then is not None
         # After a step the values are not read, which would make the host wait.
         return then[0] == now[0] and bool(gradient.any())
+
+
+class BucketSums(RunningSums):
+    """DDP's, which learn from autograd when a backward pass begins and when it has reduced."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._hooks: dict[tuple[int, torch.dtype], Any] = {}
+        weakref.finalize(self, _remove, self._hooks)
+
+    def follow(self, parameter: Tensor, is_rounded: bool) -> None:
+        """Every parameter is followed, since any may be the first that a backward pass reaches."""
+        key = id(parameter), parameter.dtype  # A cast gives a parameter a new node.
+        if key not in self._hooks and parameter.requires_grad and is_in_backward():
+            if is_rounded:
+                self.watch(parameter)
+            # Unlike a hook on the tensor, this one is not run by `torch.autograd.grad`.
+            node = torch.autograd.graph.get_gradient_edge(parameter).node
+            sums = weakref.proxy(self)
+            self._hooks[key] = node.register_prehook(lambda _: sums.before_accumulating())
+
+    def see(self, bucket: dist.GradBucket) -> None:
+        # Under `join()`, a rank that has run out of batches calls the hook outside backward.
+        if is_in_backward() and bucket.is_last():
+            # DDP writes the gradients in a callback that it queues next, so ours queues another.
+            after_backward(lambda: after_backward(self.note_reduced))
+
+
+def _remove(hooks: dict[Any, Any]) -> None:
+    for hook in hooks.values():
+        hook.remove()
 
 
 def _versions(parameter: Tensor, gradient: Tensor) -> tuple[int, int, int]:

@@ -1,8 +1,8 @@
 """MS-AMP's import path for `Dtypes`."""
 
-from msamp import Dtypes, _ms_amp_paths
+from msamp import Dtypes, _aliases
 from msamp._formats import QType
 
 __all__ = ["Dtypes", "QType"]
 
-_ms_amp_paths.add(__name__)
+_aliases.add_ms_amp_paths(__name__)

@@ -1,9 +1,7 @@
 """The communication hook and its state."""
 
-import itertools
 import warnings
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,16 +12,19 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from msamp import _stats
-from msamp._formats import Recipe, check_recipe, why_dtype_is_exact
-from msamp._kernels import seeds
+from msamp._formats import Recipe, check_recipe
+from msamp._kernels.seeds import Seeds
+from msamp._policy import patterns, rule
+from msamp._policy.exact import suspended
 from msamp._policy.switch import Switch
-from msamp._wire import calls
+from msamp._wire import calls, gate
+from msamp._wire.calls import real_group
+from msamp._wire.carry import Carry
 from msamp._wire.feedback import Residuals
-from msamp._wire.guards import collective, is_in_backward
+from msamp._wire.guards import is_in_backward, outside_compiler
 from msamp._wire.planning.cuts import Cut, Span
-from msamp.ddp._accumulation import BucketSums
-from msamp.distributed import policy
-from msamp.distributed._call import make_call, real_group
+from msamp._wire.running.channel import channel_for
+from msamp._wire.running_sums import Agreement, BucketSums
 
 FORMAT_VERSION = 1
 
@@ -54,15 +55,16 @@ class FP8HookState:
         error_feedback: bool = False,
         *,
         model: nn.Module | None = None,
-        exclude_traffic: policy.Patterns = None,
+        exclude_traffic: patterns.Patterns = None,
     ) -> None:
         check_recipe(recipe)
         if exclude_traffic and not isinstance(model, nn.Module):
             raise TypeError("FP8HookState needs model= to find the names in exclude_traffic")
-        self._excluded = set() if model is None else policy.excluded(model, exclude_traffic)
+        named = () if model is None else patterns.match(model, exclude_traffic).parameters
+        self._excluded: set[Tensor] = {getattr(*each) for each in named}
         self._excluded_indices: set[int] = set()  # Those of a pickled state.
         self._running_sums = BucketSums()
-        self._check_sums: Callable[[], None] | None = None
+        self._agreement: Agreement | None = None
         self.process_group = process_group
         self.recipe = recipe
         self.error_feedback = error_feedback
@@ -144,22 +146,22 @@ class FP8HookState:
     def _is_off(self) -> bool:
         return self._switch is not None and not self._switch.gradients
 
-    def _why_exact(self, parameter: Tensor) -> str | None:
+    def _why_exact(self, parameter: Tensor, ranks: int = 2) -> str | None:
         index = self._indices.get(id(parameter))
         excluded = parameter in self._excluded or index in self._excluded_indices
-        return policy.EXCLUDED if excluded else why_dtype_is_exact(parameter.dtype)
+        if excluded:
+            return rule.EXCLUDED
+        return gate.why_exact(self.recipe, parameter.dtype, parameter.numel(), ranks=ranks)
 
     def _see_bucket(self, index: int) -> None:
         """Start a step where the buckets' indices start over. DDP may skip any, the first too."""
         if self._last_bucket is None or index <= self._last_bucket:
             self._check_rank(self._unpickled_from)
             self._step += 1
-            self._check_sums = None
+            self._agreement = None
             self._residuals.settle()
-            if self._switch is not None and self._switch.draws is not None:
-                self._seed = self._switch.next_seed()
-            else:
-                self._seed = seeds.derive(self._step, "ddp")
+            seeds = Seeds(self._step - 1) if self._switch is None else self._switch.seeds
+            self._seed = seeds.next(self.recipe) if self.recipe.rounding == "stochastic" else None
             self._join_factor = self._count_ranks_with_batches()
         self._last_bucket = index
 
@@ -189,7 +191,7 @@ class FP8HookState:
 
 
 def fp8_compress_hook(state: FP8HookState, bucket: dist.GradBucket) -> Future[Tensor]:
-    """Average a bucket of gradients in FP8, while backward goes on.
+    """Average a bucket of gradients by the state's recipe, while backward goes on.
 
     Blocks, seeds and residuals follow the parameters and not the buckets, so a step's result does
     not depend on how DDP has grouped them.
@@ -211,73 +213,41 @@ def fp8_compress_hook(state: FP8HookState, bucket: dist.GradBucket) -> Future[Te
     return _average(state, bucket, buffer).then(lambda done: done.value()[0])
 
 
-@collective
+@outside_compiler
 def _average(state: FP8HookState, bucket: dist.GradBucket, buffer: Tensor) -> Future[list[Tensor]]:
-    stochastic = state.recipe.rounding == "stochastic"
-    seed, join_factor = state._seed if stochastic else None, state._join_factor
-    call = make_call("ddp", state.process_group, state.recipe, async_op=True, seed=seed)
-    call = call._replace(if_uncompressed=state._switch.warn if state._switch else None)
-    parameters, known = bucket.parameters(), state._indices
-    indices = [known.setdefault(id(parameter), len(known)) for parameter in parameters]
-    # DDP holds a complex gradient as pairs of real values.
-    sizes = [
-        p.numel() * (2 if p.is_complex() and not buffer.is_complex() else 1) for p in parameters
-    ]
-    starts = itertools.accumulate(sizes, initial=0)
-    # Without their indices, buckets of equal layers share a plan.
-    spans = tuple(
-        Span(start, size, state._why_exact(parameter), noise=index if stochastic else 0)
-        for start, size, index, parameter in zip(starts, sizes, indices, parameters, strict=False)
-    )
-    residuals, fed, earlier = {}, {}, []
-    rounds = calls.rounds(call, buffer)
-    call = call._replace(
-        exact_because="disabled" if state._is_off else policy.suspended(parameters)
-    )
-    if rounds and not call.exact_because and state._check_sums is None:
-        state._check_sums = state._running_sums.agree(call.group, buffer.device)
-    check_sums = state._check_sums
-    for place, span in enumerate(spans):
-        rounded = rounds and not span.exact_because and span.numel >= state.recipe.min_numel
-        state._running_sums.follow(parameters[place], rounded)
-        running_sum = state._running_sums.take(parameters[place])
-        if not rounded or call.exact_because or (running_sum is None and not state.error_feedback):
-            continue
-        gradient = buffer[span.start : span.start + span.numel]
-        if running_sum is not None:
-            earlier.append((gradient, running_sum))
-        if state.error_feedback:
-            fed[indices[place]] = gradient
-            residuals[place] = state._residuals.prepare(indices[place], gradient)
-
-    def before() -> None:
-        if earlier and check_sums:
-            check_sums()
-        for gradient, running_sum in earlier:
-            gradient.sub_(running_sum)
-        for index, gradient in fed.items():
-            state._residuals.feed(index, gradient)
-
-    def after() -> None:
-        if state.error_feedback and buffer.is_floating_point():
-            state._residuals.observe(buffer, fed)
-        if join_factor is not None:
-            buffer.mul_(join_factor)
-        for gradient, running_sum in earlier:
-            gradient.add_(running_sum)
-
-    if earlier:
-        call = call._replace(before=before)
-    else:
-        before()
+    group, parameters, known = real_group(state.process_group), bucket.parameters(), state._indices
+    off = "disabled" if state._is_off else suspended(parameters)
+    links_off = channel_for(group, buffer.device).why_off() if group.size() > 1 else None
+    if links_off and state._switch is not None and not off:
+        state._switch.check_group(links_off)
+    if state._agreement is None and not (off or links_off):
+        state._agreement = state._running_sums.agree(group, buffer.device)
+    feedback = state._residuals if state.error_feedback else None
+    carry, spans, start = Carry(buffer, state._agreement, feedback, state._join_factor), [], 0
+    for place, parameter in enumerate(parameters):
+        index = known.setdefault(id(parameter), len(known))
+        # DDP holds a complex gradient as pairs of real values.
+        numel = parameter.numel() * (1 + (parameter.is_complex() and not buffer.is_complex()))
+        why = state._why_exact(parameter, group.size())
+        # Without their indices, buckets of equal layers share a plan.
+        spans.append(Span(start, numel, why, noise=0 if state._seed is None else index))
+        state._running_sums.follow(parameter, not (why or links_off))
+        running_sum = state._running_sums.take(parameter)
+        if not (why or links_off or off) and (feedback or running_sum is not None):
+            gradient = buffer[start : start + numel]
+            if running_sum is not None:
+                carry.running_sums.append((gradient, running_sum))
+            if feedback:
+                carry.fed[index], carry.residuals[place] = (
+                    gradient,
+                    feedback.prepare(index, gradient),
+                )
+        start += numel
+    call = calls.Call("ddp", group, state.recipe, "ddp", True, state._seed, off=off)
+    carries = carry.running_sums or feedback or carry.factor is not None
+    cuts = [Cut(tuple(spans))]
     work = calls.all_reduce(
-        call,
-        [buffer],
-        dist.ReduceOp.AVG,
-        [Cut(spans)],
-        residuals=residuals,
-        after=after,
-        held=[each for each in (join_factor, *(s for _, s in earlier)) if each is not None],
+        call, [buffer], dist.ReduceOp.AVG, cuts, carry=carry if carries else None
     )
     assert work is not None
     return work.get_future()

@@ -8,9 +8,10 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from msamp._policy import rule
 from msamp._policy.switch import Switch, switches_in
+from msamp._wire.running_sums import BucketSums
 from msamp.ddp._hook import NEEDS_BUCKETS, FP8HookState, fp8_compress_hook
-from msamp.distributed import policy
 
 HOOK_LINE = "ddp.register_comm_hook(msamp.ddp.FP8HookState(), msamp.ddp.fp8_compress_hook)"
 _DDP_NAMES = (
@@ -62,14 +63,14 @@ def announce_those_in(model: nn.Module) -> None:
     """Announce the decisions of each wrapper in `model` that has the hook."""
     for ddp in _wrappers(model, model):
         if (state := _state_of(ddp)) and _hook_name(ddp) and not state._is_off:
-            policy.announce(ddp, _decisions(ddp, state))
+            rule.announce(ddp, _decisions(ddp, state))
 
 
 def announce_to_come(model: nn.Module) -> None:
     """Announce the decisions of a wrapper that `model` does not have yet."""
     state = FP8HookState()
     state._excluded = _excluded(model)
-    policy.announce(model, _decisions(model, state))
+    rule.announce(model, _decisions(model, state))
 
 
 def _wrappers(root: nn.Module, model: nn.Module) -> list[Any]:
@@ -94,7 +95,7 @@ def _switch_on(ddp: Any, switch: Switch) -> None:
     elif getattr(ddp, "_use_python_reducer", False):
         return switch.warn(NEEDS_BUCKETS)
     elif hook and not state:
-        policy.announce(ddp, None)
+        rule.announce(ddp, None)
         problem = f"DistributedDataParallel already has the communication hook {hook}"
         return switch.warn(f"{problem}. Leave that out, or in its place add\n    {HOOK_LINE}")
     elif not any(each.gradients for each in (switch, *switches_in(ddp).values())):
@@ -108,13 +109,14 @@ def _switch_on(ddp: Any, switch: Switch) -> None:
         if switch.gradients and switch.replaces(state._switch):
             state._switch, state.recipe = switch, switch.recipe
         state._ddp, state._excluded = weakref.ref(ddp), _excluded(ddp) | _uncovered(ddp, switch)
-    policy.announce(ddp, decisions := _decisions(ddp, state))
+    rule.announce(ddp, decisions := _decisions(ddp, state))
     return switch.check(ddp, (each for p, each in decisions.items() if p.requires_grad))
 
 
 def _remove_own_hook(ddp: Any) -> None:
     if (state := _state_of(ddp)) and state._switch is not None:
-        policy.announce(ddp, None)
+        rule.announce(ddp, None)
+        state._running_sums = BucketSums()  # The old ones take their hooks off the parameters.
         if _can_rebuild(ddp):
             ddp._comm_hooks.clear()
             _rebuild(ddp)
@@ -145,11 +147,8 @@ def _uncovered(ddp: Any, switch: Switch) -> set[torch.Tensor]:
     return set(ddp.parameters()) - covered
 
 
-def _decisions(model: nn.Module, state: FP8HookState) -> dict[torch.Tensor, policy.Decision]:
-    return {
-        parameter: policy.Decision(policy.REPLICATED, state._why_exact(parameter) or small)
-        for parameter, (_, small) in policy.decide(model, state.recipe).items()
-    }
+def _decisions(model: nn.Module, state: FP8HookState) -> dict[torch.Tensor, rule.Decision]:
+    return {p: rule.Decision(rule.REPLICATED, state._why_exact(p)) for p in model.parameters()}
 
 
 def _follow_dtypes(ddp: Any) -> None:

@@ -1,35 +1,16 @@
 """The arguments that all collectives share."""
 
 import math
-import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import ProcessGroup
 
 from msamp._formats import Recipe, check_recipe
-from msamp._policy import exact as _exact
-from msamp._wire.entry import Call
-
-EXACT = Recipe(min_numel=sys.maxsize - 1)
-"""The recipe of a call that was not asked for FP8."""
-
-
-class GroupProxy:
-    """Something that stands for a process group, and can be passed in its place."""
-
-    finishes_at_wait = False
-    exact_if: Callable[[], str | None] | None = None
-
-    def __init__(self, group: ProcessGroup) -> None:
-        self._group = group
-
-    def _why_exact(self) -> str | None:
-        """Call it once for each collective."""
-        return _exact.any_block() or (self.exact_if and self.exact_if())
+from msamp._policy import exact
+from msamp._wire.calls import Call, GroupProxy, real_group
 
 
 def make_call(
@@ -42,12 +23,11 @@ def make_call(
     of_activations: bool = False,
 ) -> Call:
     check_recipe(recipe)
-    at_wait = isinstance(group, GroupProxy) and group.finishes_at_wait
-    exact = _exact.any_block() if of_activations else None
+    call = Call(name, real_group(group), recipe, kind or name, async_op, seed, of_activations)
     if isinstance(group, GroupProxy):
-        exact = group._why_exact()
-    group = real_group(group)
-    return Call(name, group, recipe, kind or name, async_op, seed, of_activations, at_wait, exact)
+        off = exact.of_caller(group) or (group.exact_if and group.exact_if())
+        return call._replace(finishes_at_wait=group.finishes_at_wait, off=off)
+    return call
 
 
 def by_rows(call: Call, tensors: Sequence[Tensor]) -> Call:
@@ -57,19 +37,6 @@ def by_rows(call: Call, tensors: Sequence[Tensor]) -> Call:
     """
     width = math.gcd(*(t.shape[-1] for t in tensors if isinstance(t, Tensor) and t.dim() > 1))
     return call._replace(width=width) if width * call.group.size() <= 1 << 24 else call
-
-
-def real_group(group: Any) -> ProcessGroup:
-    """Return the process group that `group` stands for: the default one for None."""
-    if isinstance(group, GroupProxy):
-        return group._group
-    if group is None and (group := dist.group.WORLD) is None:
-        dist.get_rank()  # Raises torch's own error.
-    if not isinstance(group, ProcessGroup):
-        raise TypeError(
-            f"group must be a ProcessGroup that this rank belongs to, but got {group!r}"
-        )
-    return group
 
 
 def is_outsider(group: Any, name: str) -> bool:

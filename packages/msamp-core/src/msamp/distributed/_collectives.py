@@ -14,13 +14,13 @@ from torch.distributed import ProcessGroup, ReduceOp, Work
 
 from msamp._formats import Recipe
 from msamp._wire import calls
-from msamp._wire.entry import Call, check_tensors
-from msamp._wire.guards import collective
+from msamp._wire.calls import Call, check_tensors
+from msamp._wire.guards import outside_compiler
 from msamp._wire.planning.cuts import Cut
 from msamp.distributed._call import by_rows, is_outsider, make_call, root_of
 
 
-@collective
+@outside_compiler
 def all_reduce(
     tensor: Tensor,
     op: Any = ReduceOp.SUM,
@@ -35,7 +35,7 @@ def all_reduce(
     return calls.all_reduce(make_call("all_reduce", group, recipe, async_op), [tensor], op)
 
 
-@collective
+@outside_compiler
 def reduce(
     tensor: Tensor,
     dst: int | None = None,
@@ -53,7 +53,7 @@ def reduce(
     return calls.all_reduce(call, [tensor], op, dst=root_of(call, "dst", dst, group_dst))
 
 
-@collective
+@outside_compiler
 def broadcast(
     tensor: Tensor,
     src: int | None = None,
@@ -70,7 +70,7 @@ def broadcast(
     return calls.broadcast(call, [tensor], root_of(call, "src", src, group_src))
 
 
-@collective
+@outside_compiler
 def all_gather_into_tensor(
     output_tensor: Tensor,
     input_tensor: Tensor,
@@ -86,7 +86,7 @@ def all_gather_into_tensor(
     return gather_one(call, output_tensor, input_tensor)
 
 
-@collective
+@outside_compiler
 def reduce_scatter_tensor(
     output: Tensor,
     input: Tensor,
@@ -103,7 +103,7 @@ def reduce_scatter_tensor(
     return reduce_scatter_one(call, output, input, op)
 
 
-@collective
+@outside_compiler
 def all_to_all_single(
     output: Tensor,
     input: Tensor,

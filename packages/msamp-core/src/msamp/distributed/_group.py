@@ -1,7 +1,7 @@
-"""`FP8Group`: a stand-in for a process group that sends FP8."""
+"""`FP8Group`: a stand-in for a process group that rounds what it sends."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -9,19 +9,18 @@ from torch.distributed import ProcessGroup, ReduceOp, Work, device_mesh
 
 from msamp import _stats
 from msamp._formats import Recipe, check_recipe
-from msamp._wire import calls
-from msamp._wire.entry import Call, check_tensors
-from msamp._wire.guards import collective
-from msamp._wire.planning import ops
+from msamp._wire import calls, gate
+from msamp._wire.calls import Call, GroupProxy, check_tensors, real_group
+from msamp._wire.guards import outside_compiler
 from msamp._wire.running import torch_groups
 from msamp.distributed import _collectives, sharded
-from msamp.distributed._call import GroupProxy, by_rows, make_call, real_group, root_of
+from msamp.distributed._call import by_rows, make_call, root_of
 
 
 class FP8Group(GroupProxy):
-    """Pass it as `group=` to torch.distributed's functions, to send their traffic as FP8.
+    """Pass it as `group=` to torch.distributed's functions, to round their traffic.
 
-    Floating SUM and AVG reductions, all-gathers and all-to-alls go as FP8, in their list and
+    Floating SUM and AVG reductions, all-gathers and all-to-alls are rounded, in their list and
     coalesced forms too. Everything else is exact. It hashes and compares as the real group, and has
     its attributes.
 
@@ -49,9 +48,7 @@ class FP8Group(GroupProxy):
         self, group: ProcessGroup | None, recipe: Recipe = Recipe(), *, kind: str | None = None
     ) -> None:
         check_recipe(recipe)
-        super().__init__(real_group(group))
-        self.recipe = recipe
-        self._kind = kind
+        self._group, self.recipe, self._kind = real_group(group), recipe, kind
         self._backend_is_coalescing = False
 
     @property  # type: ignore[misc]
@@ -83,30 +80,30 @@ class FP8Group(GroupProxy):
 
     # What follows are ProcessGroup's methods, as torch.distributed's functions call them.
 
-    @collective
+    @outside_compiler
     def allreduce(self, tensors: Tensor | Sequence[Tensor], opts: Any = None) -> Work | None:
         return self._all_reduce(
             "allreduce", [tensors] if isinstance(tensors, Tensor) else tensors, opts
         )
 
-    @collective
+    @outside_compiler
     def allreduce_coalesced(self, tensors: Sequence[Tensor], opts: Any = None) -> Work | None:
         return self._all_reduce("allreduce_coalesced", tensors, opts)
 
-    @collective
+    @outside_compiler
     def reduce(self, tensors: Sequence[Tensor], opts: Any) -> Work | None:
         if _premultiplies(opts):
             return self._exact("reduce", "op PREMUL_SUM", tensors)(tensors, opts)
-        call = by_rows(self._call("reduce"), tensors)
+        call = by_rows(self._call("reduce", *tensors), tensors)
         return calls.all_reduce(
             call, tensors, op_of(opts), dst=root_of(call, "dst", None, opts.rootRank)
         )
 
-    @collective
+    @outside_compiler
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work | None:
-        return _collectives.gather_one(self._call("all_gather_into_tensor"), output, input)
+        return _collectives.gather_one(self._call("all_gather_into_tensor", input), output, input)
 
-    @collective
+    @outside_compiler
     def all_gather_single_coalesced(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
     ) -> Work | None:
@@ -117,23 +114,25 @@ class FP8Group(GroupProxy):
     ) -> Work | None:
         return self.allgather_coalesced(list(zip(*outputs, strict=True)), inputs)
 
-    @collective
+    @outside_compiler
     def allgather_coalesced(
         self, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], opts: Any = None
     ) -> Work | None:
-        call = by_rows(self._call("all_gather_into_tensor"), [t for own in outputs for t in own])
+        call = by_rows(
+            self._call("all_gather_into_tensor", *inputs), [t for own in outputs for t in own]
+        )
         return sharded._all_gather(call, outputs, inputs)
 
-    @collective
+    @outside_compiler
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work | None:
         if _premultiplies(opts):
             return self._exact("_reduce_scatter_base", "op PREMUL_SUM", [input])(
                 output, input, opts
             )
-        call = self._call("reduce_scatter_tensor")
+        call = self._call("reduce_scatter_tensor", input)
         return _collectives.reduce_scatter_one(call, output, input, op_of(opts))
 
-    @collective
+    @outside_compiler
     def reduce_scatter_single_coalesced(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
     ) -> Work | None:
@@ -141,17 +140,19 @@ class FP8Group(GroupProxy):
             [self.reduce_scatter_single(*pair, opts) for pair in zip(outputs, inputs, strict=True)]
         )
 
-    @collective
+    @outside_compiler
     def reduce_scatter(
         self, outputs: Sequence[Tensor], inputs: Sequence[Sequence[Tensor]], opts: Any = None
     ) -> Work | None:
         if _premultiplies(opts):
             return self._exact("reduce_scatter", "op PREMUL_SUM", inputs[0])(outputs, inputs, opts)
         by_owner = list(zip(*inputs, strict=True))
-        call = by_rows(self._call("reduce_scatter_tensor"), [t for own in inputs for t in own])
+        call = by_rows(
+            self._call("reduce_scatter_tensor", *outputs), [t for own in inputs for t in own]
+        )
         return sharded._reduce_scatter(call, outputs, by_owner, op_of(opts))
 
-    @collective
+    @outside_compiler
     def all_to_all_single(
         self,
         output: Tensor,
@@ -160,16 +161,16 @@ class FP8Group(GroupProxy):
         input_split_sizes: Sequence[int],
         opts: Any = None,
     ) -> Work | None:
-        call = self._call("all_to_all_single")
+        call = self._call("all_to_all_single", input)
         return _collectives.all_to_all_one(
             call, output, input, output_split_sizes, input_split_sizes
         )
 
-    @collective
+    @outside_compiler
     def alltoall(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None
     ) -> Work | None:
-        call = self._call("all_to_all_single")
+        call = self._call("all_to_all_single", *inputs)
         check_tensors(call.name, [*inputs, *outputs])
         receives, sends = ([tensor.numel() for tensor in each] for each in (outputs, inputs))
         return calls.all_to_all(call, outputs, inputs, receives, sends, by_rows=True)
@@ -218,7 +219,7 @@ class FP8Group(GroupProxy):
     def _all_reduce(self, method: str, tensors: Sequence[Tensor], opts: Any) -> Work | None:
         if _premultiplies(opts):
             return self._exact(method, "op PREMUL_SUM", tensors)(tensors, opts)
-        call = self._call("all_reduce")
+        call = self._call("all_reduce", *tensors)
         check_tensors(call.name, tensors)
         # One call has one width. Rows that blocks divide can go with any flat tensor.
         block, alike = self.recipe.block_size, dict[int, list[Tensor]]()
@@ -233,15 +234,12 @@ class FP8Group(GroupProxy):
         ]
         return _last(works)
 
-    def _for_fp8(self) -> "FP8Group":
+    def _call(self, name: str, *tensors: Tensor) -> Call:
         if self._backend_is_coalescing:  # It would hold back phase one, which phase two needs.
             raise ValueError(
                 "an FP8Group batches its own messages: coalesce on it without a device"
             )
-        return self
-
-    def _call(self, name: str) -> Call:
-        return make_call(name, self._for_fp8(), self.recipe, True, self._kind, of_activations=True)
+        return make_call(name, self, self.recipe, True, self._kind, of_activations=True)
 
     def _exact(
         self, method: str, because: str, tensors: Tensor | Sequence[Tensor]
@@ -253,12 +251,45 @@ class FP8Group(GroupProxy):
         return real
 
 
+class RowGroup(FP8Group):
+    """An `FP8Group` for tokens, in the recipe's forward format.
+
+    Vectors, such as routing probabilities, stay exact.
+
+    Args:
+        widths: If given, only tensors whose last dimension has one of these sizes are rounded.
+    """
+
+    __module__ = "msamp.distributed.activations"
+
+    def __init__(
+        self,
+        group: ProcessGroup | None,
+        recipe: Recipe = Recipe(),
+        *,
+        kind: str,
+        widths: Collection[int] | None = None,
+    ) -> None:
+        super().__init__(group, recipe, kind=kind)
+        self.recipe, self._widths = recipe.for_forward(), widths
+
+    def _call(self, name: str, *tensors: Tensor) -> Call:
+        call = super()._call(name)
+        check_tensors(name, tensors)
+        for tensor in filter(Tensor.is_floating_point, tensors):
+            if tensor.dim() < 2:
+                return call._replace(recipe=gate.Exact(reason=gate.VECTOR))
+            if self._widths is not None and tensor.shape[-1] not in self._widths:
+                return call._replace(recipe=gate.Exact(reason="not tokens"))
+        return call
+
+
 def op_of(opts: Any) -> Any:
     return ReduceOp.SUM if opts is None else getattr(opts, "reduceOp", opts)
 
 
 def _premultiplies(opts: Any) -> bool:
-    return ops.op_name(op_of(opts)) == "PREMUL_SUM"
+    return calls.operator(op_of(opts)) == "PREMUL_SUM"
 
 
 def _last(works: Sequence[Work | None]) -> Work | None:

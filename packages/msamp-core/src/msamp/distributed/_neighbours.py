@@ -14,9 +14,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from msamp._wire.calls import real_group
 from msamp._wire.running import torch_groups
 from msamp._wire.running.channel import channel_for
-from msamp.distributed._call import real_group
 from msamp.distributed._rows import RowCodec
 
 _MASKED = -1000

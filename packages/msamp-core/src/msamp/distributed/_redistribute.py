@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from msamp._formats import FLOAT_DTYPES, Recipe
 from msamp._policy.evaluation import Strangers
-from msamp.distributed._row_group import RowGroup
+from msamp.distributed._group import RowGroup
 
 KIND = "tensor_parallel"
 

@@ -1,7 +1,8 @@
 """Rounds activations row by row, so that no token's rounding depends on another token."""
 
 import math
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -9,20 +10,14 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
+from torch.futures import Future
 
 from msamp import _stats
-from msamp._formats import (
-    Codec,
-    Recipe,
-    check_recipe,
-    round_up,
-    why_dtype_is_exact,
-)
+from msamp._formats import Codec, Format, Recipe, check_recipe, round_up
 from msamp._kernels import codec
 from msamp._kernels.coded import Coded
-from msamp._policy import exact as _exact
-from msamp._wire.running.channel import SWITCHED_OFF
-from msamp._wire.running.settings import forced_compression
+from msamp._wire import gate
+from msamp._wire.running.channel import forced_compression
 
 _ROWS_ASSUMED = 128
 """Where ranks do not know each other's rows, `min_numel` is held against this many."""
@@ -31,8 +26,8 @@ _ROWS_ASSUMED = 128
 class RowCodec:
     """Turns a tensor into a *payload*: for each row of its last dimension, codes and then scales.
 
-    It uses the recipe's forward format, and always rounds to nearest, so that a recomputed forward
-    gives the same bits. `kind` names the traffic in `msamp.stats()`.
+    It is for sends, and rounds as the collectives round rows, by the recipe's `for_forward()`.
+    `kind` names the traffic in `msamp.stats()`.
     """
 
     __module__ = "msamp.distributed.activations"
@@ -40,11 +35,10 @@ class RowCodec:
     def __init__(self, recipe: Recipe, kind: str) -> None:
         check_recipe(recipe)
         self._recipe, self._kind = recipe.for_forward(), kind
-        self._format = Codec.on_the_wire(self._recipe.format, self._recipe.block_size).format
 
     def __repr__(self) -> str:
         """All that decides what a payload means. Both ends of a transfer must have the same."""
-        recipe, off = self._recipe, f", {SWITCHED_OFF}" * (forced_compression() is False)
+        recipe, off = self._recipe, f", {gate.SWITCHED_OFF}" * (forced_compression() is False)
         return f"{recipe.format}, block_size={recipe.block_size}, min_numel={recipe.min_numel}{off}"
 
     def why_exact(self, tensor: Tensor, *, rows_vary: bool = False) -> str | None:
@@ -52,16 +46,12 @@ class RowCodec:
 
         With `rows_vary`, its number of rows does not count either.
         """
-        if reason := why_dtype_is_exact(tensor.dtype):
-            return reason
-        if tensor.dim() < 2:
-            return "one-dimensional"
-        width = tensor.shape[-1]
-        if (width * _ROWS_ASSUMED if rows_vary else tensor.numel()) < self._recipe.min_numel:
-            return "below min_numel"
-        if not width or self._row_bytes(width) >= width * 2:
-            return "short rows"
-        return SWITCHED_OFF if forced_compression() is False else _exact.any_block()
+        if tensor.dim() < 2 and tensor.is_floating_point():
+            return gate.VECTOR
+        width = tensor.shape[-1] if tensor.dim() else 0
+        numel = width * _ROWS_ASSUMED if rows_vary else tensor.numel()
+        off = gate.SWITCHED_OFF if forced_compression() is False else None
+        return gate.why_exact(self._recipe, tensor.dtype, numel, width=width, off=off)
 
     def empty(self, like: Tensor) -> Tensor:
         """Return room for the payload of `like`: uint8, with its shape but for the last size."""
@@ -73,23 +63,27 @@ class RowCodec:
     def encode(self, tensor: Tensor) -> Tensor:
         """Return the payload of `tensor`."""
         payload, width = self.empty(tensor), tensor.shape[-1]
-        rows, block = tensor.detach().reshape(-1, width), self._block_size(width)
+        rows, (format, block) = tensor.detach().reshape(-1, width), self._blocks(width)
         if width % block:  # The zeros do not travel. They also keep the tail from being rotated.
             rows = F.pad(rows, (0, -width % block))
-        coded = codec.empty(rows.numel(), self._format, block, rows.device)
+        coded = codec.empty(rows.numel(), format, block, rows.device)
         codec.encode(rows.contiguous().view(-1), coded)
         for packed, apart in self._parts(payload, coded, width):
             packed.copy_(apart)
+        if (sample := _stats.start_sample(self._kind)) is not None:
+            self.decode(payload, decoded := torch.empty_like(tensor, dtype=torch.float32))
+            sample.add(tensor.detach(), decoded)
+            _stats.keep(self._kind, sample)
         return payload
 
     def decode(self, payload: Tensor, output: Tensor) -> None:
         """Fill `output` from its payload, or with the sum of several that lie end to end."""
         if not output.numel():
             return
-        width, block = output.shape[-1], self._block_size(output.shape[-1])
+        format, block = self._blocks(width := output.shape[-1])
         rows, padded = output.numel() // width, round_up(width, block)
         terms = payload.numel() // (rows * self._row_bytes(width))
-        coded = codec.empty(terms * rows * padded, self._format, block, output.device)
+        coded = codec.empty(terms * rows * padded, format, block, output.device)
         if padded != width:
             coded.codes.zero_()
         for packed, apart in self._parts(payload, coded, width):
@@ -115,14 +109,18 @@ class RowCodec:
 
     def decoding(self, work: Any, payload: Tensor, output: Tensor) -> dist.Work:
         """Return a work whose `wait()` also decodes what `work` has received."""
-        return Following(work, lambda: self.decode(payload, output))
+        return Following(work, [output], lambda: self.decode(payload, output))
 
-    def _block_size(self, width: int) -> int:
-        block = self._recipe.block_size or width
-        return block if self._format.rotates else min(block, round_up(width, 2))
+    def _blocks(self, width: int) -> tuple[Format, int]:
+        """Those of the collectives' rows."""
+        layout = Codec.of(self._recipe, 2).by_rows(width)
+        block = layout.block_size or 1
+        return layout.format, block if layout.format.rotates else min(
+            block, round_up(width, 2) or 2
+        )
 
     def _sizes(self, width: int) -> tuple[int, int]:
-        layout = Codec(self._format, self._block_size(width))
+        layout = Codec(*self._blocks(width))
         return layout.codes_nbytes(width), layout.scales_nbytes(width)
 
     def _row_bytes(self, width: int) -> int:
@@ -149,18 +147,40 @@ class Following(dist.Work):
     """A transfer with something to do before it is waited for, and something after."""
 
     def __init__(
-        self, work: Any, after: Callable[[], object], before: Callable[[], object] = lambda: None
+        self,
+        work: Any,
+        results: Sequence[Tensor],
+        after: Callable[[], object],
+        before: Callable[[], object] = lambda: None,
     ) -> None:
         super().__init__()
         self._work, self._before, self._after, self._is_done = work, before, after, False
+        self._results, self._lock = list(results), threading.Lock()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if not self._is_done:
-            self._before()
-            self._work.wait(*([timeout] if timeout else []))
-            self._after()
-            self._is_done, self._after = True, lambda: None  # It held the payload.
+        with self._lock:
+            if not self._is_done:
+                self._before()
+                self._work.wait(*([timeout] if timeout else []))
+                self._after()
+                self._is_done, self._after = True, lambda: None  # It held the payload.
         return True
+
+    def get_future(self) -> Future[list[Tensor]]:
+        """On a GPU waiting only orders streams. On the CPU a thread does it."""
+        devices = [tensor.device for tensor in self._results[:1] if tensor.is_cuda]
+        future: Future[list[Tensor]] = Future(devices=list(devices))
+
+        def complete() -> None:
+            try:
+                self.wait()
+            except Exception as error:
+                future.set_exception(error)  # type: ignore[arg-type]
+            else:
+                future.set_result(self._results)
+
+        complete() if devices else threading.Thread(target=complete, daemon=True).start()
+        return future
 
     def is_completed(self) -> bool:
         return self._is_done or (self._work.is_completed() and self.wait())

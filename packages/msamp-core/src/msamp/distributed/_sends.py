@@ -12,11 +12,12 @@ from torch import Tensor
 from torch.distributed import ProcessGroup, Work
 
 from msamp._formats import Recipe
-from msamp._wire.entry import check_tensors, check_writable
-from msamp._wire.guards import collective
-from msamp._wire.running import settings, torch_groups
-from msamp._wire.running.channel import channel_for
-from msamp.distributed._call import is_outsider, real_group
+from msamp._policy import exact
+from msamp._wire.calls import check_tensors, check_writable, real_group
+from msamp._wire.guards import outside_compiler
+from msamp._wire.running import torch_groups
+from msamp._wire.running.channel import channel_for, checks_calls
+from msamp.distributed._call import is_outsider
 from msamp.distributed._neighbours import Mailbox
 from msamp.distributed._rows import Following, RowCodec
 
@@ -26,7 +27,7 @@ _domains: weakref.WeakKeyDictionary[ProcessGroup, dict[int, int]] = weakref.Weak
 """The NVLink domain of each rank that this one has had to do with."""
 
 
-@collective
+@outside_compiler
 def isend(
     tensor: Tensor,
     dst: int | None = None,
@@ -40,12 +41,12 @@ def isend(
     if is_outsider(group, "isend"):
         return None
     operation = dist.P2POp(dist.isend, tensor, dst, real_group(group), tag, group_dst)
-    wire, after, before = _prepare(operation, recipe)
+    wire, after, before = _prepare(operation, group, recipe)
     work = dist.isend(wire.tensor, group=wire.group, tag=tag, group_dst=wire.group_peer)
-    return Following(work, after, before)
+    return Following(work, [tensor], after, before)
 
 
-@collective
+@outside_compiler
 def irecv(
     tensor: Tensor,
     src: int | None = None,
@@ -59,28 +60,31 @@ def irecv(
     if is_outsider(group, "irecv"):
         return None
     from_anyone = src is None and group_src is None
-    if from_anyone and settings.checks_calls():
+    if from_anyone and checks_calls():
         raise ValueError("MSAMP_CHECK needs irecv's src, to compare the call with the sender's")
     peer = real_group(group).rank() if from_anyone else group_src
     operation = dist.P2POp(dist.irecv, tensor, src, real_group(group), tag, peer)
-    wire, after, before = _prepare(operation, recipe)
+    wire, after, before = _prepare(operation, group, recipe)
     peer = None if from_anyone else wire.group_peer
-    return Following(dist.irecv(wire.tensor, None, wire.group, tag, peer), after, before)
+    return Following(dist.irecv(wire.tensor, None, wire.group, tag, peer), [tensor], after, before)
 
 
-@collective
+@outside_compiler
 def batch_isend_irecv(p2p_op_list: list[dist.P2POp], *, recipe: Recipe = Recipe()) -> list[Work]:
     """Start torch's `P2POp`s as one batch, which cannot deadlock on NCCL. Wait for every work."""
     if not p2p_op_list or not all(isinstance(each, dist.P2POp) for each in p2p_op_list):
         raise ValueError("batch_isend_irecv expects a list of torch.distributed.P2POp")
-    prepared = [_prepare(operation, recipe) for operation in p2p_op_list]
+    prepared = [_prepare(operation, operation.group, recipe) for operation in p2p_op_list]
+    tensors = [operation.tensor for operation in p2p_op_list]
     works = dist.batch_isend_irecv([wire for wire, _, _ in prepared])
     # NCCL returns one work for the batch, and Gloo one for each operation.
     shares = (
         [[each] for each in prepared] if len(works) == len(prepared) else [prepared] * len(works)
     )
     return [
-        Following(work, _all([each[1] for each in share]), _all([each[2] for each in share]))
+        Following(
+            work, tensors, _all([each[1] for each in share]), _all([each[2] for each in share])
+        )
         for work, share in zip(works, shares, strict=True)
     ]
 
@@ -92,7 +96,9 @@ def _all(steps: Sequence[_Step]) -> _Step:
     return lambda: [step() for step in steps]
 
 
-def _prepare(operation: dist.P2POp, recipe: Recipe) -> tuple[dist.P2POp, _Step, _Step]:
+def _prepare(
+    operation: dist.P2POp, group: object, recipe: Recipe
+) -> tuple[dist.P2POp, _Step, _Step]:
     """Return the operation on the wire, what to do after waiting for it, and what before."""
     tensor, sends, codec = operation.tensor, operation.op is dist.isend, RowCodec(recipe, "send")
     name = "isend" if sends else "irecv"
@@ -103,8 +109,8 @@ def _prepare(operation: dist.P2POp, recipe: Recipe) -> tuple[dist.P2POp, _Step, 
     wire = dist.P2POp(
         operation.op, tensor, operation.peer, real_group(operation.group), operation.tag
     )
-    reason = codec.why_exact(tensor) or _why_exact_with(wire)
-    before = _check(wire, reason, codec) if settings.checks_calls() else _all([])
+    reason = exact.of_caller(group) or codec.why_exact(tensor) or _why_exact_with(wire)
+    before = _check(wire, reason, codec) if checks_calls() else _all([])
     if sends:
         codec.count(tensor, reason)
         wire.tensor = tensor.detach().contiguous() if reason else codec.encode(tensor)

@@ -13,8 +13,9 @@ from torch import Tensor
 from torch.distributed import ProcessGroup, Work
 
 from msamp._formats import Recipe, check_recipe
+from msamp._policy import exact
 from msamp._wire import calls
-from msamp._wire.guards import collective
+from msamp._wire.guards import outside_compiler
 from msamp.distributed import _collectives, _stock
 from msamp.distributed._call import by_rows, make_call
 from msamp.distributed._group import FP8Group
@@ -30,6 +31,8 @@ __all__ = [
     "reduce_scatter_along_first_dim_async",
     "scatter_to_sequence_parallel_region",
 ]
+
+_COMPILED = "compiled"
 
 
 def all_reduce(
@@ -61,7 +64,7 @@ def gather_along_first_dim_async(
     """Start `gather_along_first_dim`. Wait for the work, if any, before reading the output."""
     if _size(process_group, recipe) == 1:
         return input_, None
-    return _start(input_, "gather", process_group, recipe, async_op=True)
+    return _start(input_, "gather", process_group, recipe, _off(process_group), async_op=True)
 
 
 def reduce_scatter_along_first_dim_async(
@@ -70,7 +73,9 @@ def reduce_scatter_along_first_dim_async(
     """Start `reduce_scatter_along_first_dim`, like `gather_along_first_dim_async`."""
     if _size(process_group, recipe) == 1:
         return input_, None
-    return _start(input_, "reduce_scatter", process_group, recipe, async_op=True)
+    return _start(
+        input_, "reduce_scatter", process_group, recipe, _off(process_group), async_op=True
+    )
 
 
 def copy_to_model_parallel_region(
@@ -153,24 +158,33 @@ def _output_shape(x: Tensor, step: str, size: int) -> tuple[int, ...]:
 
 
 def _start(
-    x: Tensor, step: str, group: Any, recipe: Recipe | None, async_op: bool
+    x: Tensor, step: str, group: Any, recipe: Recipe | None, off: str | None, async_op: bool
 ) -> tuple[Tensor, Work | None]:
     x = x.detach().contiguous()
     output = x.new_empty(_output_shape(x, step, group.size()))
     if (recipe := _recipe_of(group, recipe)) is None:
         stock = _stock.all_gather if step == "gather" else _stock.reduce_scatter
         return output, stock(output, x, group=group, async_op=async_op)
-    return output, _compressed(step, output, x, group, recipe, async_op)
+    return output, _compressed(step, output, x, group, recipe, off, async_op)
 
 
-@collective
+@outside_compiler
 def _compressed(
-    step: str, output: Tensor, x: Tensor, group: Any, recipe: Recipe, async_op: bool = False
+    step: str,
+    output: Tensor,
+    x: Tensor,
+    group: Any,
+    recipe: Recipe,
+    off: str | None,
+    async_op: bool = False,
 ) -> Work | None:
     name = {"gather": "all_gather_into_tensor", "reduce_scatter": "reduce_scatter_tensor"}
     kind = group._kind if isinstance(group, FP8Group) else None
     call = make_call(
         name.get(step, step), group, recipe.for_forward(), async_op, kind, of_activations=True
+    )
+    call = call._replace(
+        off=exact.of_caller(is_compiled=True) if off == _COMPILED else off or call.off
     )
     if step == "gather":
         return _collectives.gather_one(call, output, x)
@@ -179,9 +193,9 @@ def _compressed(
     return calls.all_reduce(by_rows(call, [x]), [x], dist.ReduceOp.SUM)
 
 
-def _sum_in_place(x: Tensor, group: ProcessGroup, recipe: Recipe | None) -> None:
+def _sum_in_place(x: Tensor, group: ProcessGroup, recipe: Recipe | None, off: str | None) -> None:
     if recipe is not None:
-        _compressed("all_reduce", x, x, group, recipe)
+        _compressed("all_reduce", x, x, group, recipe, off)
         return
     dense = x.contiguous()  # Gloo would overwrite the neighbours of a strided tensor.
     dist.all_reduce(dense, group=group)
@@ -193,56 +207,40 @@ def _recipe_of(group: Any, recipe: Recipe | None) -> Recipe | None:
     return group.recipe if recipe is None and isinstance(group, FP8Group) else recipe
 
 
+def _off(group: Any) -> str | None:
+    """Ask in forward, which knows its model. Compiled code has to ask when it runs."""
+    return _COMPILED if torch.compiler.is_compiling() else exact.of_caller(group)
+
+
 # torch.compile treats a custom operator as one opaque node. Its arguments must be plain, so the
-# group goes by its name and the recipe by its fields, with no format for an exact mapping.
-def _op_arguments(
-    group: Any, recipe: Recipe | None
-) -> tuple[str, str | None, int | None, str, int, str | None]:
+# group goes by its name and the recipe by its fields, with no formats for an exact mapping.
+def _op_arguments(group: Any, recipe: Recipe | None) -> tuple[str, str, list[int], str | None]:
     if (recipe := _recipe_of(group, recipe)) is None:
-        return group.group_name, None, None, "", 0, None
-    fields = recipe.block_size, recipe.rounding, recipe.min_numel, recipe.forward_format
-    return group.group_name, recipe.format, *fields
+        return group.group_name, "", [0, 0], None
+    formats = recipe.format + " " + (recipe.forward_format or "")
+    return group.group_name, formats, [recipe.block_size or 0, recipe.min_numel], _off(group)
 
 
-def _from_op_arguments(
-    group: Any, format: str | None, *fields: Any
-) -> tuple[ProcessGroup, Recipe | None]:
-    recipe = None if format is None else Recipe(format, *fields)
-    return dist.distributed_c10d._resolve_process_group(group), recipe
+def _resolved(group: Any, formats: str, sizes: list[int]) -> tuple[ProcessGroup, Recipe | None]:
+    format, _, forward = formats.partition(" ")
+    fields: Any = format, sizes[0] or None, "nearest", sizes[1], forward or None
+    return dist.distributed_c10d._resolve_process_group(group), Recipe(*fields) if format else None
 
 
 @torch.library.custom_op("msamp::all_reduce_", mutates_args=["x"])
-def _all_reduce_(
-    x: Tensor,
-    group: str,
-    format: str | None,
-    block_size: int | None,
-    rounding: str,
-    min_numel: int,
-    forward_format: str | None,
-) -> None:
-    fields = block_size, rounding, min_numel, forward_format
-    _sum_in_place(x, *_from_op_arguments(group, format, *fields))
+def _all_reduce_(x: Tensor, group: str, formats: str, sizes: list[int], off: str | None) -> None:
+    _sum_in_place(x, *_resolved(group, formats, sizes), off)
 
 
 @torch.library.custom_op("msamp::collective", mutates_args=())
 def _collective(
-    x: Tensor,
-    step: str,
-    size: int,
-    group: str,
-    format: str | None,
-    block_size: int | None,
-    rounding: str,
-    min_numel: int,
-    forward_format: str | None,
+    x: Tensor, step: str, size: int, group: str, formats: str, sizes: list[int], off: str | None
 ) -> Tensor:
-    fields = block_size, rounding, min_numel, forward_format
-    process_group, recipe = _from_op_arguments(group, format, *fields)
+    process_group, recipe = _resolved(group, formats, sizes)
     if step != "all_reduce":
-        return _start(x, step, process_group, recipe, async_op=False)[0]
+        return _start(x, step, process_group, recipe, off, async_op=False)[0]
     output = x.clone(memory_format=torch.contiguous_format)
-    _sum_in_place(output, process_group, recipe)
+    _sum_in_place(output, process_group, recipe, off)
     return output
 
 

@@ -9,8 +9,8 @@ host time for every rank and tensor. All ranks must give their shards in the sam
 in tensors of one dtype.
 
 `exact` has, in each tensor's place, None for FP8 or the reason why it travels exact.
-`kind` names the traffic in `msamp.stats()`. Stochastic rounding depends on `seed`, which by default
-comes from torch's CPU generator, and on a tensor's place in its list.
+`kind` names the traffic in `msamp.stats()`. Stochastic rounding depends on `seed`, by default
+the next of the group's own, and on a tensor's place in its list.
 """
 
 from collections.abc import Sequence
@@ -21,8 +21,8 @@ from torch.distributed import ProcessGroup, ReduceOp, Work
 
 from msamp._formats import Recipe
 from msamp._wire import calls
-from msamp._wire.entry import Call, check_tensors
-from msamp._wire.guards import collective
+from msamp._wire.calls import Call, check_tensors
+from msamp._wire.guards import outside_compiler
 from msamp._wire.planning.cuts import Cut, Piece, Shards, Span
 from msamp.distributed._call import make_call
 
@@ -45,7 +45,7 @@ def suits_reduce_scatter(largest_share: float, total: float, ranks: int) -> bool
     return largest_share * ranks <= _MOST_UNEVEN * total
 
 
-@collective
+@outside_compiler
 def all_reduce(
     tensors: Sequence[Tensor],
     op: Any = ReduceOp.SUM,
@@ -64,7 +64,7 @@ def all_reduce(
     return calls.all_reduce(call, tensors, op, cuts)
 
 
-@collective
+@outside_compiler
 def reduce_scatter(
     outputs: Sequence[Tensor],
     inputs: Sequence[Sequence[Tensor]],
@@ -98,7 +98,7 @@ def _reduce_scatter(
     return calls.reduce_scatter(call, shards, wholes, cuts, op, results=list(outputs))
 
 
-@collective
+@outside_compiler
 def all_gather(
     outputs: Sequence[Sequence[Tensor]],
     inputs: Sequence[Tensor],
@@ -135,7 +135,7 @@ def _all_gather(
     return calls.all_gather(call, wholes, shards, cuts, differences=differences)
 
 
-@collective
+@outside_compiler
 def reduce_scatter_flat(
     outputs: Sequence[Tensor] | None,
     inputs: Sequence[Tensor],
@@ -157,7 +157,7 @@ def reduce_scatter_flat(
     return calls.reduce_scatter(call, own, inputs, cuts, op)
 
 
-@collective
+@outside_compiler
 def all_gather_flat(
     outputs: Sequence[Tensor],
     inputs: Sequence[Tensor] | None,

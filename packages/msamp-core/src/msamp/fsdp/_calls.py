@@ -2,35 +2,38 @@
 
 import dataclasses
 
+import torch
 from torch.distributed import ProcessGroup
 
 from msamp._policy.switch import Switch
-from msamp._wire.entry import Call
-from msamp.distributed._call import make_call
+from msamp._wire.calls import Call
+from msamp._wire.running.channel import channel_for
 
 
 class Calls:
-    def __init__(self, switch: Switch) -> None:
-        self._switch = switch
+    def __init__(self, switch: Switch, device: torch.device) -> None:
+        self._switch, self._device = switch, device
         # The whole parameter has been held against min_numel, so a piece's own size does not count.
         self._for_gradients = dataclasses.replace(switch.recipe, min_numel=0)
-        # Forward, recomputation and backward gather apart, and must all get the same weights.
-        self._for_weights = dataclasses.replace(
-            self._for_gradients.for_forward(), rounding="nearest"
-        )
+        self._for_weights = self._for_gradients.for_forward()
 
     def weights(self, group: ProcessGroup, async_op: bool = False) -> Call:
-        return make_call("fsdp.all_gather", group, self._for_weights, async_op, "fsdp_weights")
+        return Call("fsdp.all_gather", group, self._for_weights, "fsdp_weights", async_op)
 
-    def gradients(self, group: ProcessGroup, exact: str | None, has_replicas: bool) -> Call:
-        call = self._reduction("fsdp.reduce_scatter", "fsdp_gradients", group, exact)
+    def gradients(self, group: ProcessGroup, off: str | None, has_replicas: bool) -> Call:
         # HSDP's shards often lie in one NVLink domain, with its replicas compressed.
-        return call._replace(if_uncompressed=None) if has_replicas else call
+        return self._reduction(
+            "fsdp.reduce_scatter", "fsdp_gradients", group, off, not has_replicas
+        )
 
-    def replicas(self, group: ProcessGroup, exact: str | None) -> Call:
+    def replicas(self, group: ProcessGroup, off: str | None) -> Call:
         """For the ranks that hold the same shard."""
-        return self._reduction("fsdp.all_reduce", "fsdp_replicas", group, exact)
+        return self._reduction("fsdp.all_reduce", "fsdp_replicas", group, off, True)
 
-    def _reduction(self, name: str, kind: str, group: ProcessGroup, exact: str | None) -> Call:
-        call = make_call(name, group, self._for_gradients, kind=kind, seed=self._switch.next_seed())
-        return call._replace(exact_because=exact, if_uncompressed=self._switch.warn)
+    def _reduction(
+        self, name: str, kind: str, group: ProcessGroup, off: str | None, warns: bool
+    ) -> Call:
+        if warns and not off:
+            self._switch.check_group(channel_for(group, self._device).why_off())
+        seed = self._switch.seeds.next(self._for_gradients)
+        return Call(name, group, self._for_gradients, kind, seed=seed, off=off)

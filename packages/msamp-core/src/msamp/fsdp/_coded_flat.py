@@ -14,7 +14,7 @@ from torch import Tensor
 
 from msamp._formats import Codec, round_up
 from msamp._wire import calls
-from msamp._wire.entry import Call
+from msamp._wire.calls import Call
 from msamp._wire.planning.cuts import Cut, Span, cut_at_shards
 from msamp.nn._coded_weight import CodedWeight, packing_of, stand_in
 

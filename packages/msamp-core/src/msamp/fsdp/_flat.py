@@ -1,43 +1,36 @@
 """FSDP1: a flat parameter with FP8 and exact members."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup, ReduceOp
-from torch.distributed.fsdp import FullyShardedDataParallel
 
 from msamp._formats import (
     FORMATS,
     Codec,
     Recipe,
     block_count,
-    check_recipe,
-    why_dtype_is_exact,
 )
 from msamp._kernels import codec
 from msamp._kernels.blocks import power_of_two_above
 from msamp._policy.evaluation import Evaluation, Part
+from msamp._policy.exact import suspended
+from msamp._policy.rule import Decision, announce_for
 from msamp._policy.switch import Decide, Switch
-from msamp._wire import calls
-from msamp._wire.guards import collective
+from msamp._wire import calls, gate
+from msamp._wire.guards import outside_compiler
 from msamp._wire.planning.cuts import Cut, Span
-from msamp._wire.running.settings import forced_compression
+from msamp._wire.running.channel import forced_compression
 from msamp._wire.running_sums import RunningSums
-from msamp.distributed import policy
-from msamp.distributed.policy import Decision, Patterns, announce_for
 from msamp.fsdp import _fsdp1_internals as _internals
 from msamp.fsdp._calls import Calls
 from msamp.fsdp._coded_flat import CodedFlat
 from msamp.fsdp._kept import has_power_of_two_scales
-from msamp.nn import LinearReplacer
-from msamp.nn._linear import FP8Linear, Gemm
-from msamp.nn._replace import Exclude
-
-_Model = TypeVar("_Model", bound=nn.Module)
+from msamp.nn._linear import FP8Linear
 
 
 @dataclass(frozen=True)
@@ -148,7 +141,7 @@ class FP8FlatParamHandle(_internals.FlatHandle):
     def _why_exact(self) -> str | None:
         if not self._switch.weights:
             return "weights=False"
-        return super()._why_exact() or policy.suspended(self._modules) or self._evaluation.reason
+        return super()._why_exact() or suspended(self._modules) or self._evaluation.reason
 
     def _before_computing(self) -> None:
         self._evaluation.follow()
@@ -160,11 +153,11 @@ class FP8FlatParamHandle(_internals.FlatHandle):
     def _why_all_exact(self) -> str | None:
         if not self.uses_sharded_strategy:
             return "not sharded"
-        return why_dtype_is_exact(self._sent_dtype())
+        return gate.why_exact(self.recipe, self._sent_dtype(), math.inf)
 
     @functools.cached_property
     def _calls(self) -> Calls:
-        return Calls(self._switch)
+        return Calls(self._switch, self.device)
 
     @functools.cached_property
     def _weights(self) -> Cut:
@@ -191,7 +184,7 @@ class FP8FlatParamHandle(_internals.FlatHandle):
         sent = Codec.of(self.recipe.for_forward(), self._shards)
         return CodedFlat(cut, shapes, sent, self._sent_dtype(), self.device)
 
-    @collective
+    @outside_compiler
     def _gather_coded(self, coded: CodedFlat, shard: Tensor, exact_because: str | None) -> None:
         self._evaluation.count()
         coded.gather(self._calls.weights(self.process_group), shard, exact_because)
@@ -211,7 +204,7 @@ class FP8FlatParamHandle(_internals.FlatHandle):
             for member in self.members.values()
         )
 
-    @collective
+    @outside_compiler
     def _gather(self, full: Tensor, shard: Tensor, exact_because: str | None) -> None:
         self._evaluation.count()
         cut = self._weights
@@ -219,20 +212,20 @@ class FP8FlatParamHandle(_internals.FlatHandle):
             cut = Cut((Span(exact_because=exact_because),), shard.numel())
         calls.all_gather(self._calls.weights(self.process_group), [full], [shard], [cut])
 
-    @collective
+    @outside_compiler
     def _average(
         self, replicas: ProcessGroup | None, full: Tensor, shard: Tensor | None = None
     ) -> None:
         """FSDP's communication hook. It passes no `shard` if the unit is not sharded."""
         if shard is not None:
             shard.zero_()  # The padding counts in the gradient's norm.
-            exact = policy.suspended(self._modules)
+            exact = suspended(self._modules)
             call = self._calls.gradients(self.process_group, exact, replicas is not None)
             calls.reduce_scatter(call, [shard], [full], [self._gradients], ReduceOp.AVG)
             if replicas is not None:
                 self._average_replicas(shard, replicas)
             return
-        self._running_sum.agree(self.process_group, full.device)()
+        self._running_sum.agree(self.process_group, full.device).check()
         if (earlier := self._running_sum.take(self.flat_param)) is not None:
             full.sub_(earlier)
         self._average_replicas(full, self.process_group)
@@ -243,7 +236,7 @@ class FP8FlatParamHandle(_internals.FlatHandle):
         self._running_sum.note_reduced()
 
     def _average_replicas(self, gradient: Tensor, group: ProcessGroup) -> None:
-        call = self._calls.replicas(group, policy.suspended(self._modules))
+        call = self._calls.replicas(group, suspended(self._modules))
         calls.all_reduce(call, [gradient], ReduceOp.AVG, [self._own_gradients])
 
     @functools.cached_property
@@ -261,65 +254,15 @@ def _span(where: slice, exact_because: str | None) -> Span:
     return Span(where.start, where.stop - where.start, exact_because)
 
 
-class FP8FullyShardedDataParallel(FullyShardedDataParallel):
-    """`FullyShardedDataParallel` with FP8 communication, in this unit and all those inside it.
-
-    It takes FSDP's arguments, `recipe`, and `exclude_traffic`, which names parameters or modules
-    whose traffic stays exact. An inner unit that has FP8 already keeps its recipe.
-    """
-
-    __module__ = "msamp.fsdp"
-
-    def __init__(
-        self,
-        module: nn.Module,
-        *args: Any,
-        recipe: Recipe = Recipe(),
-        exclude_traffic: Patterns = None,
-        **kwargs: Any,
-    ) -> None:
-        check_recipe(recipe)
-        if not isinstance(module, nn.Module):
-            raise TypeError(f"expected a torch.nn.Module, but got {type(module).__name__}")
-        if any(unit.is_hooked_by_user for unit in _internals.flat_units(module)):
-            raise ValueError(
-                "FP8FullyShardedDataParallel reduces the gradients itself, but an FSDP unit inside "
-                "this module has a communication hook"
-            )
-        switch = Switch(recipe, excluded=policy.matching(module, exclude_traffic))
-        super().__init__(module, *args, **kwargs)
-        decide, evaluation = switch.rule(module), _evaluation(module, _internals.flat_units(self))
-        for unit in _internals.flat_units(self):
-            if (earlier := _switch_of(unit)) is None or earlier.yields:
-                _convert(unit, switch)
-            unit.handle._follow(decide, evaluation)
-
-    @property
-    def fp8_handles(self) -> list[FP8FlatParamHandle]:
-        """The handle of each unit that has parameters, from the outside in."""
-        return [unit.handle for unit in _internals.flat_units(self)]
-
-
-class FsdpReplacer:
-    """Prepares a model for `FP8FullyShardedDataParallel` or `fully_shard`."""
-
-    __module__ = "msamp.fsdp"
-
-    @staticmethod
-    def replace(
-        model: _Model, *, gemm: Gemm = "auto", exclude: Exclude = None, include_head: bool = False
-    ) -> _Model:
-        """`LinearReplacer.replace`, with no change of dtype: FSDP wants one for a whole unit."""
-        return LinearReplacer.replace(model, gemm=gemm, exclude=exclude, include_head=include_head)
-
-
 def switch_on(root: nn.Module, model: nn.Module, switch: Switch) -> bool:
     """Apply `switch` to the units of `model` that are in `root`. Return whether it has any."""
     units = _units(root, model)
     if new := [unit for unit in units if switch.replaces(_switch_of(unit))]:
         decide, evaluation = switch.rule(model), _evaluation(model, units)
         for unit in new:
-            _convert(unit, switch)
+            earlier = _switch_of(unit)
+            if earlier is None or earlier.yields or not switch.keeps_inner:
+                _convert(unit, switch)
             unit.handle._follow(decide, evaluation, unit.is_hooked_by_user)
         switch.check(model, (each for unit in units for each in unit.handle._decisions.values()))
     return bool(units)

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.fsdp import FullyShardedDataParallel
 
+from msamp._policy.rule import Users
 from msamp._wire.guards import outside_compiler
-from msamp.distributed.policy import Users
 from msamp.fsdp._coded_flat import CodedFlat
 from msamp.fsdp._internals import FULL_PARAMETERS, TESTED, require
 

@@ -10,9 +10,10 @@ from torch.distributed import ProcessGroup
 from torch.distributed.fsdp import FSDPModule
 
 from msamp._policy.evaluation import Part
+from msamp._policy.exact import suspended
+from msamp._policy.rule import Decision, Users
 from msamp._policy.switch import Switch
 from msamp._wire.guards import is_in_backward
-from msamp.distributed.policy import Decision, Users, suspended
 from msamp.fsdp._internals import TESTED, require
 
 try:
@@ -296,12 +297,3 @@ def sharded_units(model: nn.Module) -> list[ShardedUnit]:
                 require(state, "_fsdp_param_group")
                 groups[state._fsdp_param_group] = None
     return [ShardedUnit(group) for group in groups if group is not None]
-
-
-def collectives_of(module: Any) -> tuple[Any, Any]:
-    """For benchmarks: return an enabled unit's gather and reduce-scatter, ready to be called."""
-    (found,) = sharded_units(module)
-    group = found._group
-    group._init_mp_dtypes()
-    group.unit.reduced = group.unit.parameters
-    return group._all_gather_comm, group._reduce_scatter_comm

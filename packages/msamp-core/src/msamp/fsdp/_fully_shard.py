@@ -1,23 +1,22 @@
-"""FSDP2: FP8 collectives for the units that `fully_shard` has made."""
+"""FSDP2: rounded collectives for the units that `fully_shard` has made."""
 
 import functools
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup, ReduceOp, Work
 
-from msamp._formats import FLOAT_DTYPES, Codec, Recipe, check_recipe
+from msamp._formats import FLOAT_DTYPES, Codec
+from msamp._policy.evaluation import Evaluation
+from msamp._policy.rule import Decision, announce_for
 from msamp._policy.switch import Decide, Switch
 from msamp._wire import calls
-from msamp._wire.guards import collective, is_in_backward
+from msamp._wire.gate import SWITCHED_OFF
+from msamp._wire.guards import is_in_backward, outside_compiler
 from msamp._wire.planning.cuts import Cut, Span
-from msamp._wire.planning.ops import op_name
-from msamp._wire.running.channel import SWITCHED_OFF, channel_for
-from msamp._wire.running.settings import forced_compression
-from msamp.distributed import policy
-from msamp.distributed.policy import Decision, Patterns, announce_for
+from msamp._wire.running.channel import channel_for, forced_compression
 from msamp.fsdp._calls import Calls
 from msamp.fsdp._fsdp2_internals import ShardedParameter, ShardedUnit, sharded_units
 from msamp.fsdp._internals import FULL_PARAMETERS
@@ -25,33 +24,7 @@ from msamp.fsdp._kept import KeptWeight, has_power_of_two_scales
 from msamp.fsdp._late import LateGradients
 from msamp.nn._linear import FP8Linear
 
-_Model = TypeVar("_Model", bound=nn.Module)
 _ROUNDED_BEFORE = "rounded in forward"
-
-
-def enable_fp8(
-    model: _Model, recipe: Recipe = Recipe(), *, exclude_traffic: Patterns = None
-) -> _Model:
-    """Switch on FP8 communication in every `fully_shard` unit of `model`, and return `model`.
-
-    Call it on every rank, after `fully_shard` and between steps. If it refuses, nothing has
-    changed. `exclude_traffic` names parameters or modules whose traffic stays exact.
-    """
-    check_recipe(recipe)
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"enable_fp8 expects a torch.nn.Module, but got {type(model).__name__}")
-    units = sharded_units(model)
-    if not units:
-        raise ValueError(
-            f"enable_fp8 expects a model that fully_shard has sharded, but {type(model).__name__} "
-            "has no such parameters. For FSDP1, wrap with FP8FullyShardedDataParallel"
-        )
-    if any(unit.has_custom_collectives for unit in units):
-        raise ValueError(
-            "enable_fp8 would replace this model's custom all-gather or reduce-scatter"
-        )
-    switch_on(model, model, Switch(recipe, excluded=policy.matching(model, exclude_traffic)))
-    return model
 
 
 def switch_on(root: nn.Module, model: nn.Module, switch: Switch) -> bool:
@@ -61,7 +34,7 @@ def switch_on(root: nn.Module, model: nn.Module, switch: Switch) -> bool:
     if units and not ours:
         switch.warn("FSDP has been given a custom all-gather or reduce-scatter")
     if new := [unit for unit in ours if switch.replaces(unit.switch)]:
-        decide, evaluation = switch.rule(model), policy.Evaluation(model)
+        decide, evaluation = switch.rule(model), Evaluation(model)
         late = LateGradients()
         for unit in new:
             with unit.restored():
@@ -88,7 +61,7 @@ def _convert(
     unit: ShardedUnit,
     switch: Switch,
     decide: Decide,
-    evaluation: policy.Evaluation,
+    evaluation: Evaluation,
     late: LateGradients,
 ) -> None:
     unit.switch, unit.decisions = switch, {p: _decide(decide, p) for p in unit.parameters}
@@ -120,7 +93,7 @@ class _Collective:
     """What FSDP expects of a custom collective, but for the call."""
 
     def __init__(self, unit: ShardedUnit, switch: Switch) -> None:
-        self._unit, self._calls, self._decisions = unit, Calls(switch), unit.decisions
+        self._unit, self._calls, self._decisions = unit, Calls(switch, unit.device), unit.decisions
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(size, dtype=dtype, device=device)
@@ -141,7 +114,7 @@ class _AllGather(_Collective):
             self._kept[p] = KeptWeight(p.shape, p.shard_numel, codec, power_of_two)
             p.keep_with(self._kept[p])
 
-    @collective
+    @outside_compiler
     def __call__(
         self,
         output_tensor: Tensor,
@@ -222,7 +195,7 @@ class _ReduceScatter(_Collective):
         super().__init__(unit, switch)
         self._late, unit.finish_reductions = late, late.finish
 
-    @collective
+    @outside_compiler
     def __call__(
         self,
         output_tensor: Tensor,
@@ -232,10 +205,10 @@ class _ReduceScatter(_Collective):
         async_op: bool = False,
     ) -> None:
         cut = Cut(self._spans(output_tensor), output_tensor.numel(), in_every_shard=True)
-        divides = op_name(op) == "PREMUL_SUM"  # After set_gradient_divide_factor.
+        divides = calls.operator(op) == "PREMUL_SUM"  # After set_gradient_divide_factor.
         call = self._calls.gradients(group, self._unit.why_suspended(), self._unit.has_replicas)
         # FSDP divides no result of AVG.
-        may_be_late = op_name(op) == "AVG" and self._unit.only_stores_gradients
+        may_be_late = calls.operator(op) == "AVG" and self._unit.only_stores_gradients
         if may_be_late and is_in_backward() and not _has_streams(group, output_tensor):
             call, result = call._replace(async_op=True), torch.empty_like(output_tensor)
             work: Any = calls.reduce_scatter(call, [result], [input_tensor], [cut], op)
@@ -248,7 +221,7 @@ class _ReduceScatter(_Collective):
         if divides:
             output_tensor.mul_(group.size() / self._unit.divide_factor)
 
-    @collective
+    @outside_compiler
     def among_replicas(self, shard: Tensor, op: Any, group: ProcessGroup) -> None:
         call = self._calls.replicas(group, self._unit.why_suspended())
         calls.all_reduce(call, [shard], op, [Cut(self._spans(shard))])

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from torch import Tensor
 from torch.distributed import Work
 
-from msamp._wire.running_sums import after_backward
+from msamp._wire.guards import after_backward
 from msamp.fsdp._fsdp2_internals import ShardedParameter
 
 

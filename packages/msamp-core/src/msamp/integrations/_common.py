@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import nn
 
-from msamp._decisions import decisions
 from msamp._formats import Recipe
-from msamp._switch.enable import Handle, checked_options, enable
-from msamp.distributed.policy import Patterns
+from msamp._policy.patterns import Patterns, listed
+from msamp._policy.switch import Switch
+from msamp._switch.enable import Handle, decisions, enable
 
 
 class Switching:
@@ -17,20 +17,21 @@ class Switching:
 
     def __init__(
         self,
-        recipe: Recipe = Recipe(),
+        recipe: Recipe = Switch.recipe,
         *,
-        gradients: bool = True,
-        weights: bool = True,
+        gradients: bool = Switch.gradients,
+        weights: bool = Switch.weights,
         exclude: Patterns = None,
     ) -> None:
-        patterns = checked_options(recipe, gradients, weights, exclude)
+        Switch(recipe, gradients, weights)  # It checks them.
         self._chosen: dict[str, Any] = {
             "recipe": dataclasses.asdict(recipe),
             "gradients": gradients,
             "weights": weights,
-            "exclude": list(patterns),
+            "exclude": list(listed(exclude, "exclude")),
         }
-        self._handle: Handle | None = None
+        self.handle: Handle | None = None
+        """What `msamp.enable` has returned, once training has begun."""
 
     def _switch_on(
         self, model: nn.Module, saved: Mapping[str, Any] | None, **changed: bool
@@ -45,9 +46,9 @@ class Switching:
                 )
             return
         options: dict[str, Any] = {**self._chosen, **changed}
-        self._handle = enable(model, Recipe(**options.pop("recipe")), **options)
+        self.handle = enable(model, Recipe(**options.pop("recipe")), **options)
         if saved:
-            self._handle.load_state_dict(saved)
+            self.handle.load_state_dict(saved)
 
     def _saved(self) -> dict[str, Any]:
-        return {} if self._handle is None else self._handle.state_dict()
+        return {} if self.handle is None else self.handle.state_dict()

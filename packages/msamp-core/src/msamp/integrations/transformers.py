@@ -9,11 +9,10 @@ from torch import nn
 from transformers import Trainer
 from transformers.trainer_callback import ExportableState, TrainerCallback
 
-from msamp._decisions import decisions
+from msamp._policy.rule import REPLICATED
 from msamp._policy.switch import switches_in
 from msamp._stats import stats
-from msamp._switch.enable import Handle
-from msamp.distributed.policy import REPLICATED
+from msamp._switch.enable import Handle, decisions
 from msamp.integrations._common import Switching
 
 __all__ = ["FP8Callback"]
@@ -65,7 +64,7 @@ class FP8Callback(Switching, TrainerCallback, ExportableState):
 
     def _say_that_weights_stay_exact(self, model: Any) -> None:
         gathers = any(each.weight != REPLICATED for each in decisions(model).values())
-        if self._handle is not None and self._chosen["weights"] and gathers:
+        if self.handle is not None and self._chosen["weights"] and gathers:
             warnings.warn(
                 "msamp: FP8Callback leaves the gathered weights exact, since this trainer compares "
                 "the model with a reference, which would have to be rounded alike. Pass "

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from msamp._formats import FLOAT_DTYPES, QType
-from msamp._policy import roles
+from msamp._policy import patterns, roles
 from msamp.nn._linear import CastingLinear, FP8Linear, Gemm, check_gemm, weight_dtype
 
 Exclude = str | Iterable[str] | Callable[[str, nn.Module], bool] | None
@@ -51,7 +51,7 @@ class LinearReplacer:
         dtype = weight_dtype(weight_qtype)
         excluded = _excluded(model, exclude)
         layers = [m for m in model.modules() if _is_convertible(m) and m not in excluded]
-        heads = set() if include_head else _heads(model)
+        heads = set() if include_head else roles.heads(model)
         recast = set() if dtype is None else _store_weights(model, layers, dtype)
         for layer in layers:
             if layer not in heads:
@@ -111,33 +111,10 @@ def _excluded(model: nn.Module, exclude: Exclude) -> set[nn.Module]:
     if callable(exclude):
         found = [module for name, module in named if exclude(name, module)]
     else:
-        found, unwrapped = [], list(roles.named_modules(model))
-        for pattern in [exclude] if isinstance(exclude, str) else exclude or ():
-            if not isinstance(pattern, str):
-                raise TypeError(f"exclude expects names or a function, but got {pattern!r}")
-            matches = [m for name, m in named + unwrapped if roles.matches(name, pattern)]
-            if not matches:
-                raise ValueError(f"exclude has {pattern!r}, which names no module of the model")
-            found += matches
+        modules, parameters = patterns.match(model, exclude, "exclude")
+        found = [*modules, *(module for module, _ in parameters if is_linear(module))]
     found += [module for _, module in named if vars(module).get("use_fp32_linear")]
     return {inner for module in found for inner in module.modules()}
-
-
-def _heads(model: nn.Module) -> set[nn.Module]:
-    """Return the layers that produce the model's output, as far as its structure tells."""
-    linears = [module for module in model.modules() if is_linear(module)]
-    embeddings = {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
-    found = roles.heads(model)
-    heads = {m for m in linears if m in found or not embeddings.isdisjoint(m.parameters())}
-    matrices = sum(parameter.dim() > 1 for parameter in model.parameters())
-    if heads or not linears or max(len(linears), matrices) < 2:
-        return heads
-    # Otherwise it is the last one, unless that belongs to a stack of blocks.
-    *_, last = linears
-    stacks = (m for m in model.modules() if isinstance(m, nn.ModuleList))
-    return (
-        set() if any(last in stack.modules() and last not in stack for stack in stacks) else {last}
-    )
 
 
 def _store_weights(model: nn.Module, layers: list[Any], dtype: torch.dtype) -> set[nn.Module]:

@@ -1,7 +1,7 @@
 """MS-AMP's import path for `DistOp`."""
 
-from msamp import DistOp, _ms_amp_paths
+from msamp import DistOp, _aliases
 
 __all__ = ["DistOp"]
 
-_ms_amp_paths.add(__name__)
+_aliases.add_ms_amp_paths(__name__)

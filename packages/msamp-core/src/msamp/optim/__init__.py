@@ -1,6 +1,6 @@
 """Adam and AdamW with low-bit moments."""
 
-from msamp import _ms_amp_paths
+from msamp import _aliases
 from msamp.optim._adam import DSAdam, LBAdam, LBAdamW, stock_state_dict
 from msamp.optim._base import LBOptimizer
 
@@ -18,4 +18,4 @@ __all__ = [
     "stock_state_dict",
 ]
 
-_ms_amp_paths.add(__name__)
+_aliases.add_ms_amp_paths(__name__)

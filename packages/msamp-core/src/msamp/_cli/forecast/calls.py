@@ -17,7 +17,7 @@ from msamp._wire.planning.layout import ITEMSIZE, Context
 from msamp._wire.planning.plan import Plan, Request
 from msamp._wire.planning.steps import Launch, Transfer
 from msamp._wire.planning.topology import Topology
-from msamp._wire.running import settings
+from msamp._wire.running.channel import for_collectives
 
 _DTYPE = torch.bfloat16
 _LARGEST_GROUP, _LARGEST_CALL = Group(8, 8), 1 << 28
@@ -74,8 +74,8 @@ def _planned(collective: str, numel: int, group: Group, recipe: Recipe, exact: b
         arguments = (Cut(spans, share),), (0,), gathers
         request = Request(collective, layouts.sharded, arguments, None if gathers else "AVG")
     topology = Topology(np.arange(group.size) // group.per_domain, rank=0)
-    plan = Plan(request, Context(signature, recipe, request.op, 0, group.size), None)
-    plan.compile(Site(topology, settings.for_collectives(), _Kernels, torch.device("cpu")))
+    plan = Plan(request, Context(signature, recipe, request.op, 0, group.size), _Kernels)
+    plan.compile(Site(topology, for_collectives(), _Kernels, torch.device("cpu")))
     steps = [step for chunk in plan.chunks or () for step in chunk.steps]
     kernels: list[Any] = [step.kernel for step in steps if isinstance(step, Launch)]
     transfers = [s for s in steps if isinstance(s, Transfer) and len(s.team.ranks) > 1]

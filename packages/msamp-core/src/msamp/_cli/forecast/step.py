@@ -11,7 +11,7 @@ from msamp._cli.forecast.calls import Cost
 from msamp._cli.forecast.cluster import Cluster, Place
 from msamp._cli.forecast.model import Model
 from msamp._formats import Recipe
-from msamp._wire.running import settings
+from msamp._wire.running.channel import scratch_bytes
 from msamp.distributed import sharded
 
 STRATEGIES = ("ddp", "fsdp", "hsdp", "zero0", "zero1", "zero2", "zero3")
@@ -94,7 +94,7 @@ def _step(job: Job, recipe: Recipe | None, stock: Callable[..., Cost]) -> Foreca
     compute = kernels + np.array([forward, backward, backward, 0])
     step = np.max([link, inside, host, compute], axis=0) @ repeats + optimizer
     leaving, on_link, in_node, on_host = (costs[:4] @ repeats).tolist()
-    scratch = settings.scratch_bytes() if recipe is not None and is_compressed(job) else 0
+    scratch = scratch_bytes() if recipe is not None and is_compressed(job) else 0
     low_bit = None if recipe is None else _state_bytes(job, 3 + 8 / 128) + scratch
     computed, state = float(compute @ repeats + optimizer), _state_bytes(job, 8) + scratch
     return Forecast(

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from msamp._formats import ALIGNMENT
 from msamp._kernels import backends, reference, segments
+from msamp._kernels.backends import addresses_of
 from msamp._kernels.gpu.blocks import (
     CEILING_BITS,
     E2M1,
@@ -54,7 +55,7 @@ class Bound(NamedTuple):
 
 
 def bind(tensors: Sequence[Tensor | None], device: torch.device) -> Bound:
-    addresses = segments.addresses_of(tensors)
+    addresses = addresses_of(tensors)
     if backends.is_capturing(
         device
     ):  # A captured copy would read the host's memory at each replay.

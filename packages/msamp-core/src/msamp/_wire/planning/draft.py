@@ -12,10 +12,9 @@ from msamp._kernels.segments import NONE, NUMEL, SCRATCH, Column, Stage
 from msamp._wire.planning import tables
 from msamp._wire.planning.layout import Region
 from msamp._wire.planning.messages import Messages
-from msamp._wire.planning.steps import Launch, Step, Transfer
+from msamp._wire.planning.steps import Launch, Step, Transfer, Tuning
 from msamp._wire.planning.tables import Table
 from msamp._wire.planning.topology import Topology
-from msamp._wire.running.settings import Tuning
 
 
 class Site(NamedTuple):

@@ -72,6 +72,10 @@ class Pieces(NamedTuple):
 
     def take(self, index: Column) -> "Pieces":
         """Return the rows that a mask or a list of indices selects."""
+        if (
+            index.dtype == bool and index.all()
+        ):  # The usual case, and a third of a small plan's time.
+            return self
         return Pieces(*[column[index] for column in self])
 
     def nbytes(self, codec: Codec) -> Column:
@@ -109,6 +113,8 @@ class Context(NamedTuple):
     rank: int
     ranks: int
     width: int = 0
+    off: str | None = None
+    """Why the call goes through stock's collective."""
 
     @property
     def codec(self) -> Codec:

@@ -1,4 +1,4 @@
-"""Turns a call's cuts into the engine's layout, and decides what travels exact.
+"""Turns a call's cuts into the engine's layout, and asks the gate for each piece.
 
 These run once for each plan. They loop over parameters, but leave the ranks to NumPy.
 """
@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from msamp._formats import why_dtype_is_exact
 from msamp._kernels.segments import CODED, FIRST_TENSOR, NONE, Column
+from msamp._wire import gate
 from msamp._wire.planning.cuts import ALL, Cut, cut_at_shards
 from msamp._wire.planning.layout import (
     DTYPES,
@@ -23,21 +22,6 @@ from msamp._wire.planning.layout import (
     expand,
     is_real,
 )
-from msamp._wire.planning.ops import SUMS
-from msamp.distributed._call import EXACT
-
-
-def why_all_exact(context: Context, dtype: torch.dtype) -> str | None:
-    """Return why no value of `dtype` travels as FP8 in this call, if there is a reason."""
-    if context.recipe == EXACT:
-        return "not an FP8 qtype"
-    if reason := why_dtype_is_exact(dtype):
-        return reason
-    if context.op not in (None, *SUMS):
-        return f"op {context.op}"
-    if context.width and context.codec.bytes_a_value >= 2:
-        return "short rows"
-    return "group of one" if context.ranks == 1 else None
 
 
 def in_place(
@@ -119,6 +103,8 @@ def scattered(context: Context, cut: Cut, places: Sequence[tuple[int, int]]) -> 
         target=FIRST_TENSOR + tensor,
         target_at=at,
         target_type=np.where(found.kept, CODED, found.type),
+        wire=np.where(found.kept, CODED, pieces.wire),
+        reason=pieces.reason * ~found.kept,
         target_scales=(FIRST_TENSOR + tensor) * found.kept,
         target_scales_at=at + codec.scales_at(found.numel),
     )
@@ -161,7 +147,7 @@ def _in_rows(context: Context, pieces: Pieces, width: Column, reasons: list[str 
     codec = context.codec
     ragged = (width > 0) & (width % (codec.block_size or width + 1) > 0) & (pieces.wire == CODED)
     short = ragged & (codec.nbytes(width) >= 2 * width)
-    reasons.append("short rows")
+    reasons.append(gate.SHORT_ROWS)
     pieces = pieces._replace(
         wire=np.where(short, pieces.plain, pieces.wire),
         reason=np.where(short, len(reasons) - 1, pieces.reason),
@@ -241,13 +227,14 @@ def _find(context: Context, cuts: Sequence[Cut]) -> _Found:
 
 def _decide(context: Context, found: _Found, judged: Column) -> tuple[Pieces, list[str | None]]:
     """Choose each piece's form on the wire. `judged` is the size that `min_numel` applies to."""
-    reasons, reason = list(found.reasons), found.reason
-    for type in np.unique(found.type).tolist():
-        if because := why_all_exact(context, DTYPES[type]):
-            reason = np.where((reason == 0) & (found.type == type), len(reasons), reason)
-            reasons.append(because)
-    reason = np.where((reason == 0) & (judged < context.recipe.min_numel), len(reasons), reason)
-    reasons.append("below min_numel")
+    recipe, reasons, reason = context.recipe, list(found.reasons), found.reason
+    how = {"ranks": context.ranks, "op": context.op, "width": context.width, "off": context.off}
+    judged = np.minimum(judged, max(recipe.min_numel, 1))  # All larger sizes have one answer.
+    for type, numel in sorted({*zip(found.type.tolist(), judged.tolist(), strict=True)}):
+        if because := gate.why_exact(recipe, DTYPES[type], numel, **how):
+            reasons += [because] * (because not in reasons)
+            asked = (reason == 0) & (found.type == type) & (judged == numel)
+            reason = np.where(asked, reasons.index(because), reason)
     noise = _mixed(found.noise * 65_537 + found.owner)
     pieces = Pieces(
         owner=found.owner,

@@ -11,8 +11,8 @@ import numpy as np
 from msamp._formats import ALIGNMENT, Codec, round_up
 from msamp._kernels.segments import CODED, Column
 from msamp._wire.planning.layout import ITEMSIZE, Pieces, expand
+from msamp._wire.planning.steps import Tuning
 from msamp._wire.planning.topology import Topology
-from msamp._wire.running.settings import Tuning
 
 _PLAIN_GRANULE = 16
 

@@ -1,8 +1,7 @@
 """Plans: all that can be known about a call before its addresses are, worked out once."""
 
 import functools
-import threading
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,15 +9,14 @@ import numpy as np
 import torch
 
 from msamp._kernels.segments import CODED, NONE, Kernel
+from msamp._wire.gate import IN_DOMAIN, MORE_THAN_STOCK, SUMS
 from msamp._wire.planning import algorithms, preludes, slow_link, stock
 from msamp._wire.planning.draft import Draft, Site
 from msamp._wire.planning.layout import FLOAT32, ITEMSIZE, TYPE_OF, Context, Layout, Pieces, is_real
-from msamp._wire.planning.ops import SUMS, ByTorch, Reducer
-from msamp._wire.planning.slow_link import MORE_THAN_STOCK, TOLERATED_BYTES
+from msamp._wire.planning.reducers import ByTorch, Reducer
+from msamp._wire.planning.slow_link import TOLERATED_BYTES
 from msamp._wire.planning.steps import Chunk
 from msamp._wire.planning.summing import Reduction
-
-IN_DOMAIN = "inside a fast domain"
 
 
 class Request(NamedTuple):
@@ -40,17 +38,18 @@ class Plan:
     """A layout, and once `compile` has seen the topology, its chunks.
 
     Args:
-        uncompressed_because: Why nothing is to be rounded that need not be, or None.
+        kernels: A back end: see `msamp._kernels.backends`.
     """
 
-    def __init__(
-        self, request: Request, context: Context, uncompressed_because: str | None
-    ) -> None:
+    def __init__(self, request: Request, context: Context, kernels: Any) -> None:
         layout = request.describe(context, *request.arguments)
         self._stochastic = context.recipe.rounding == "stochastic"
-        self.request, self.layout = request, layout
-        self.is_uncompressed = uncompressed_because is not None
-        self.spares_values = self._leave_exact(self.is_uncompressed, uncompressed_because)
+        self.request, self.layout, self.kernels = request, layout, kernels
+        self.is_uncompressed = context.off is not None
+        self.spares_values = self.is_uncompressed and context.off in {
+            layout.reasons[reason] for reason in set(layout.pieces.reason.tolist())
+        }
+        """Whether values would be rounded, were the call compressed."""
         self.is_dense = self.is_uncompressed and self._is_one_stock_call()
         self.exceeds_stock = False
         """Whether stock's collective runs since ours would send more. `compile` finds out."""
@@ -112,17 +111,15 @@ class Plan:
         total = shares.total()
         return {reason: count / total for reason, count in shares.items() if count}
 
-    def _leave_exact(self, where: Any, reason: str | None) -> bool:
-        """Round none of those pieces that need not be. Return whether there were any."""
+    def _leave_exact(self, where: Any, reason: str) -> None:
+        """Overrule the gate for those pieces, since the links would gain nothing."""
         pieces, reasons, _, _ = self.layout
-        if not (spared := pieces.are_rounded & where).any():
-            return False
-        pieces = pieces._replace(
-            wire=np.where(spared, pieces.plain, pieces.wire),
-            reason=np.where(spared, len(reasons), pieces.reason),
-        )
-        self.layout = self.layout._replace(pieces=pieces, reasons=[*reasons, reason])
-        return True
+        if (spared := pieces.are_rounded & where).any():
+            pieces = pieces._replace(
+                wire=np.where(spared, pieces.plain, pieces.wire),
+                reason=np.where(spared, len(reasons), pieces.reason),
+            )
+            self.layout = self.layout._replace(pieces=pieces, reasons=[*reasons, reason])
 
     def _spare_pairs(self, site: Site) -> None:
         """In an all-to-all only a transfer's two ends know it, so each piece is judged alone."""
@@ -209,28 +206,3 @@ def _families(
     family = np.where(by_kernels | (reducer is not None), -1, pieces.plain)
     for each in np.unique(family).tolist():
         yield pieces.take(family == each), Reduction(op, reducer if each < 0 else ByTorch(op))
-
-
-class PlanCache:
-    """Keeps the most recently used plans, up to `limit` bytes of tables."""
-
-    def __init__(self, limit: int = 64 << 20) -> None:
-        self._limit = limit
-        self._plans: OrderedDict[Any, Plan] = OrderedDict()
-        self._lock = threading.Lock()
-
-    def __len__(self) -> int:
-        return len(self._plans)
-
-    def get(self, key: Hashable) -> Plan | None:
-        with self._lock:
-            if (plan := self._plans.get(key)) is not None:
-                self._plans.move_to_end(key)
-            return plan
-
-    def put(self, key: Hashable, plan: Plan) -> None:
-        with self._lock:
-            held = sum(each.nbytes for each in self._plans.values())
-            while self._plans and held + plan.nbytes > self._limit:
-                held -= self._plans.popitem(last=False)[1].nbytes
-            self._plans[key] = plan

@@ -12,8 +12,6 @@ from msamp._wire.planning.layout import Pieces
 from msamp._wire.planning.summing import Reduction, Summing
 from msamp._wire.planning.topology import Topology
 
-MORE_THAN_STOCK = "more bytes than stock"
-
 TOLERATED_BYTES = 16 << 10
 """So few take less than a message's latency. Small exact sums therefore stay in float32."""
 

@@ -10,6 +10,15 @@ from msamp._kernels.segments import SCRATCH, Kernel
 from msamp._wire.planning.layout import Region
 
 
+class Tuning(NamedTuple):
+    lanes: int
+    """How many chunks are in flight."""
+    lane_bytes: int
+    """The scratch of one chunk."""
+    collectives: bool
+    """Whether transfers are the back end's collectives, rather than sends and receives."""
+
+
 class Team(NamedTuple):
     """The ranks of a group that take part in a transfer."""
 

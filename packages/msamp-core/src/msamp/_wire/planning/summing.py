@@ -10,11 +10,12 @@ from torch import Tensor
 
 from msamp._formats import Codec
 from msamp._kernels.segments import CODED, Column, Stage
+from msamp._wire.gate import SUMS
 from msamp._wire.planning import tables
 from msamp._wire.planning.draft import Draft, Site, scratch
 from msamp._wire.planning.layout import DTYPES, FLOAT32, Pieces, is_real
 from msamp._wire.planning.messages import Cutter, Messages, Placement
-from msamp._wire.planning.ops import SUMS, ByTorch, Reducer, average_factors
+from msamp._wire.planning.reducers import ByTorch, Reducer, average_factors
 from msamp._wire.planning.riders import Handover
 from msamp._wire.planning.steps import IDLE, Team, Transfer
 from msamp._wire.planning.topology import Topology

@@ -1,20 +1,32 @@
 """A job: one call's plan, bound to its tensors."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from msamp import _stats
-from msamp._kernels.segments import AMAXES, FIRST_TENSOR, SCRATCH, addresses_of, bytes_of
+from msamp._kernels.backends import addresses_of, is_capturing
+from msamp._kernels.segments import AMAXES, FIRST_TENSOR, SCRATCH, bytes_of
+from msamp._wire.carry import Carry
 from msamp._wire.planning.draft import Site
 from msamp._wire.planning.layout import Region
 from msamp._wire.planning.plan import Plan
-from msamp._wire.planning.steps import Chunk
+from msamp._wire.planning.steps import Chunk, Tuning
+from msamp._wire.planning.topology import Topology
 from msamp._wire.running import overlaps
 from msamp._wire.running.work import Work
+
+
+class Locatable(Protocol):
+    """What a job needs of its channel."""
+
+    device: torch.device
+    tuning: Tuning
+
+    def topology(self) -> Topology: ...
 
 
 class Job:
@@ -22,32 +34,27 @@ class Job:
 
     Args:
         group: Held, so that it outlives the job.
-        locate: Returns the site. The first time, that takes a transfer.
-        before: Called before any value is read. It may wait for other ranks.
-        after: Called once the results are in place.
-        captured: Whether it goes into a CUDA graph.
     """
 
     def __init__(
         self,
         group: ProcessGroup,
+        channel: Locatable,
         plan: Plan,
         tensors: Sequence[Tensor],
         work: Work,
-        locate: Callable[[], Site],
         kind: str,
         seed: int | None,
-        before: Callable[[], object] | None,
-        after: Callable[[], object] | None,
-        captured: bool,
+        carry: Carry | None,
     ) -> None:
         self.plan, self.work, self.group, self.kind = plan, work, group, kind
-        self._locate, self.before, self._after = locate, before, after
-        self._sample = None if captured else _stats.start_sample(kind)
-        self.seed, self.captured = seed, captured
+        self._channel, self._carry, self.seed = channel, carry, seed
+        self.captured = is_capturing(channel.device)
+        """Whether it goes into a CUDA graph."""
+        self._sample = None if self.captured else _stats.start_sample(kind)
         self.tensors: list[Any] = [None] * FIRST_TENSOR + [*tensors]
         self.extents: list[overlaps.Extent] = []
-        self.temporaries: list[Any] = [plan]
+        self.temporaries: list[Any] = [plan, carry]
         """What the kernels use and the caller does not know of."""
         self.originals = self._inspect()
         """The tensors that a temporary stands in for, by their index."""
@@ -78,16 +85,24 @@ class Job:
             self.originals |= {index: self.tensors[index] for index in sorted(plan.written)}
 
     def compile(self) -> Site:
-        site = self._locate()
+        """The first time for a group, it takes a transfer."""
+        channel = self._channel
+        site = Site(channel.topology(), channel.tuning, self.plan.kernels, channel.device)
         if self.plan.chunks is None:
             self.plan.compile(site)
         return site
 
+    def may_wait(self) -> bool:
+        """Return whether beginning can wait for other ranks, as making stock's group does."""
+        self.compile()
+        checks_sums = self._carry is not None and bool(self._carry.running_sums)
+        return self.plan.is_uncompressed or self.plan.exceeds_stock or checks_sums
+
     def begin(self) -> list[Chunk]:
         """Do all that comes before the first chunk, and return the chunks."""
         plan, site = self.plan, self.compile()
-        if self.before is not None:
-            self.before()
+        if self._carry is not None:
+            self._carry.before()
         assert plan.chunks is not None
         self._separate_outputs(site)
         for index, tensor in self.originals.items():
@@ -117,10 +132,12 @@ class Job:
         for index, tensor in self.originals.items():
             if index in self.plan.written:
                 tensor.detach().copy_(self.tensors[index])
-        if self._after is not None:
-            self._after()
+        if self._carry is not None:
+            self._carry.after()
         plan = self.plan
-        _stats.record(self.kind, plan.bytes_sent, plan.bytes_if_exact, plan.exact, self._sample)
+        _stats.record(self.kind, plan.bytes_sent, plan.bytes_if_exact, plan.exact)
+        if self._sample is not None:
+            _stats.keep(self.kind, self._sample)
 
     def _use(self, index: int, temporary: Tensor) -> None:
         self.tensors[index] = temporary

@@ -34,9 +34,11 @@ class Lane:
 
     def __init__(self, device: torch.device, full_bytes: int) -> None:
         self._device, self._full_bytes = device, full_bytes
-        self.scratch = torch.empty(0, dtype=torch.uint8, device=device)
-        self._nbytes = 0
         self._is_checked = "1" in map(os.environ.get, _NAN_CHECKS)
+        self.free()
+
+    def free(self) -> None:
+        self.scratch, self._nbytes = torch.empty(0, dtype=torch.uint8, device=self._device), 0
 
     def make_room(self, nbytes: int) -> None:
         """There are only two sizes, since the allocator keeps every buffer that is outgrown."""
@@ -114,7 +116,8 @@ class Pipeline:
             work.wait()
         for step in flight.steps:
             if type(step) is Launch:
-                step.kernel(job.bound, scratch, derive(job.seed, step.noise))
+                seed = None if job.seed is None else derive(job.seed, step.noise)
+                step.kernel(job.bound, scratch, seed)
             elif type(step) is Transfer:
                 flight.works = ()
                 if step.kind != "idle":

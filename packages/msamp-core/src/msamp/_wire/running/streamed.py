@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.futures import Future
 
+from msamp._wire.planning.steps import Tuning
 from msamp._wire.running import overlaps, torch_groups
 from msamp._wire.running.job import Job
 from msamp._wire.running.pipeline import Lane, Pipeline
-from msamp._wire.running.settings import Tuning
 from msamp._wire.running.transports import Transport
 from msamp._wire.running.work import Work, broken_by
 
@@ -98,7 +98,7 @@ class StreamScheduler:
         self._lock = threading.RLock()
         self._error: BaseException | None = None
 
-    def submit(self, job: Job, async_op: bool, finishes_at_wait: bool) -> None:
+    def submit(self, job: Job, finishes_at_wait: bool) -> None:
         """With `finishes_at_wait`, what follows the long transfers is queued at a later call.
 
         A GPU with one hardware queue starts kernels in the order of their launches. A decode that
@@ -116,10 +116,15 @@ class StreamScheduler:
                 self._unfinished = self._begin(job, caller)
             job.work.before_waiting = self._flush
             job.work.on_streams(self._streams, self._exit, [job.tensors, job.originals])
-            self._complete(partly=async_op and finishes_at_wait)
+            self._complete(partly=finishes_at_wait)
 
-    def close(self) -> None:
-        """There is no thread to end."""
+    def rest(self) -> None:
+        """Give up the scratch until the next job. Only its own lane's stream can reuse it."""
+        with self._lock:
+            for lane in self._idle:
+                lane.free()
+            while self._queued and self._queued[0].done.query():
+                self._queued.popleft()
 
     def _capture(self, job: Job, caller: Any) -> None:
         """A graph may be replayed at any time, so it shares no scratch and no event with others.

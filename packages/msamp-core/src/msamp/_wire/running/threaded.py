@@ -1,23 +1,50 @@
-"""The scheduler for the CPU, where waiting for a transfer blocks: a thread drives the pipelines."""
+"""The scheduler for the CPU, where waiting for a transfer blocks: threads drive the pipelines.
+
+The caller's thread only queues a job, so Ctrl-C cannot leave one half done.
+"""
 
 import queue
 import threading
 from collections import deque
+from collections.abc import Callable
 
 import torch
 
+from msamp._wire.planning.steps import Tuning
 from msamp._wire.running import overlaps
 from msamp._wire.running.job import Job
 from msamp._wire.running.pipeline import Lane, Pipeline
-from msamp._wire.running.settings import Tuning
 from msamp._wire.running.transports import Transport
 from msamp._wire.running.work import Work, broken_by
 
 
-def _may_wait(job: Job) -> bool:
-    """Return whether starting a job can wait for other ranks, as making stock's group does."""
-    job.compile()
-    return job.plan.is_uncompressed or job.plan.exceeds_stock or job.before is not None
+class _Worker:
+    """Calls a function each time that it is woken. Its thread begins when first needed."""
+
+    def __init__(self, function: Callable[[], None]) -> None:
+        self._function, self._lock = function, threading.Lock()
+        self._wake: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self.thread: threading.Thread | None = None
+
+    def wake(self) -> None:
+        with self._lock:
+            if self.thread is None:
+                # A daemon, and no executor: that takes no work once the main thread has ended.
+                self.thread = threading.Thread(target=self._serve, name="msamp", daemon=True)
+                self.thread.start()
+            self._wake.put(True)
+
+    def rest(self) -> None:
+        """Let it finish what it has been woken for, and end its thread."""
+        if (thread := self.thread) is not None:
+            self._wake.put(False)
+            if thread is not threading.current_thread():
+                thread.join()
+                self.thread = None
+
+    def _serve(self) -> None:
+        while self._wake.get():
+            self._function()
 
 
 class ThreadScheduler:
@@ -25,81 +52,51 @@ class ThreadScheduler:
 
     Only the oldest job ever waits. The next ones start on the lanes that it no longer needs, which
     keeps the link busy from one to the next. They must not wait too: another rank may not make its
-    next call until it has the oldest one's result. While the driving thread waits, the thread
-    that submits a job starts it.
+    next call until it has the oldest one's result. While the *driver* waits, a second thread starts
+    the jobs that arrive.
     """
 
     def __init__(self, transport: Transport, tuning: Tuning) -> None:
-        self._transport = transport
-        self._idle = deque(
-            Lane(torch.device("cpu"), tuning.lane_bytes) for _ in range(tuning.lanes)
-        )
+        self._transport, cpu = transport, torch.device("cpu")
+        self._idle = deque(Lane(cpu, tuning.lane_bytes) for _ in range(tuning.lanes))
         self._queued: deque[Job] = deque()
         self._started: deque[Pipeline] = deque()
-        self._driving = threading.RLock()
-        self._driver: int | None = None
+        self._driver, self._starter = _Worker(self._drive), _Worker(self._start_beside_the_driver)
         self._driver_waits, self._starting = False, threading.Lock()
-        self._wake: queue.SimpleQueue[bool] = queue.SimpleQueue()
-        self._worker: threading.Thread | None = None
-        self._hiring = threading.Lock()
         self._error: BaseException | None = None
 
-    def submit(self, job: Job, async_op: bool, finishes_at_wait: bool) -> None:
+    def submit(self, job: Job, finishes_at_wait: bool) -> None:
         job.work.before_waiting = self._help
-        alone = not (self._queued or self._started)
         self._queued.append(job)
-        if self._driver == threading.get_ident():
-            self._drive(job.work)  # From a future's callback, which may go on to wait for it.
-        elif not async_op and alone and self._driving.acquire(blocking=False):
-            try:  # Without two thread switches.
-                self._drive(job.work)
-            finally:
-                self._driving.release()
-        else:
-            self._start_beside_the_driver()
-            with self._hiring:
-                if self._worker is None:
-                    # A daemon, and no executor: that takes no work once the main thread has ended.
-                    self._worker = threading.Thread(target=self._serve, name="msamp", daemon=True)
-                    self._worker.start()
-            self._wake.put(True)
+        self._driver.wake()
+        if self._started:
+            self._starter.wake()
 
-    def close(self) -> None:
-        """Let the worker finish the jobs that it has, and end."""
-        with self._hiring:
-            worker, self._worker = self._worker, None
-        if worker is not None:
-            self._wake.put(False)
-            if worker is not threading.current_thread():
-                worker.join()
+    def rest(self) -> None:
+        """Finish the jobs, and give up the threads and the scratch until the next one."""
+        self._driver.rest()
+        self._starter.rest()
+        for lane in self._idle:
+            lane.free()
 
     def _help(self, work: Work) -> None:
-        """A callback that waits for a later job has to drive it."""
-        if self._driver == threading.get_ident():
+        """A future's callback that waits for a later job has to drive it."""
+        if self._driver.thread is threading.current_thread():
             self._drive(work)
 
-    def _serve(self) -> None:
-        while self._wake.get():
-            with self._driving:
-                self._drive(None)
-
-    def _drive(self, until: Work | None) -> None:
+    def _drive(self, until: Work | None = None) -> None:
         """Run jobs until that work has finished, or until there are none."""
-        outer, self._driver = self._driver, threading.get_ident()
-        try:
-            while (self._queued or self._started) and not (until and until.is_finished):
-                error = self._error and broken_by(self._error)
-                if error is None:
-                    try:
-                        with torch.inference_mode():  # It may write to any tensor.
-                            self._finish_oldest()
-                    except BaseException as raised:
-                        error = raised
-                        self._fail(raised)
-                job = self._started.popleft().job if self._started else self._queued.popleft()
-                job.work.finish(error)  # Callbacks run here, and may submit jobs.
-        finally:
-            self._driver = outer
+        while (self._queued or self._started) and not (until and until.is_finished):
+            error = self._error and broken_by(self._error)
+            if error is None:
+                try:
+                    with torch.inference_mode():  # It may write to any tensor.
+                        self._finish_oldest()
+                except BaseException as raised:
+                    error = raised
+                    self._fail(raised)
+            job = self._started.popleft().job if self._started else self._queued.popleft()
+            job.work.finish(error)  # Callbacks run here, and may submit jobs.
 
     def _finish_oldest(self) -> None:
         self._start_what_can()
@@ -136,7 +133,7 @@ class ThreadScheduler:
         if started:
             started[-1].start_chunks()
         while queued and self._idle:
-            if started and _may_wait(queued[0]):
+            if started and queued[0].may_wait():
                 return
             if any(overlaps.collide(queued[0].extents, each.job.extents) for each in started):
                 return

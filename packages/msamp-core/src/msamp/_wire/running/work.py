@@ -60,11 +60,13 @@ class Work(dist.Work):
         """Block until the result can be used, and raise what the collective raised."""
         with labelled(self.name, "::wait"):
             self._prompt()
-            if not (
-                self.is_finished
-                or self._finished.wait(timeout.total_seconds() if timeout else None)
-            ):
-                raise dist.DistBackendError(f"{self.name} did not finish within {timeout}")
+            seconds = timeout.total_seconds() if timeout else None
+            try:
+                if not (self.is_finished or self._finished.wait(seconds)):
+                    raise dist.DistBackendError(f"{self.name} did not finish within {timeout}")
+            except KeyboardInterrupt:  # As with torch's calls, it takes effect after this one.
+                self._finished.wait(seconds)
+                raise
             if self._error is not None:
                 raise self._error
             if self._done is not None:

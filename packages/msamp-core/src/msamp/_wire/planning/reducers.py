@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from torch.distributed import ReduceOp
+
+from msamp._wire.gate import SUMS
 
 _COMBINE: dict[str, Callable[..., Tensor]] = {
     "SUM": torch.add,
@@ -15,33 +16,16 @@ _COMBINE: dict[str, Callable[..., Tensor]] = {
     "BOR": torch.bitwise_or,
     "BXOR": torch.bitwise_xor,
 }
-SUMS = ("SUM", "AVG")
 _FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
 
 
-def op_name(op: Any) -> str:
-    """Return the name of a `ReduceOp`, which is how the operator is passed around inside."""
-    kind = getattr(op, "op", op)
-    if not isinstance(kind, ReduceOp.RedOpType):
-        raise TypeError(f"op must be a torch.distributed.ReduceOp, but got {op!r}")
-    return str(kind.name)
-
-
-def check_op(op: str, dtype: torch.dtype) -> None:
-    """Raise unless `op` is defined for `dtype`."""
-    if dtype.is_floating_point and dtype.itemsize == 1:
-        raise TypeError(f"cannot reduce {dtype}: use DistOp for tensors that hold FP8 codes")
-    if dtype.is_complex:
-        allowed = [*SUMS]
-    elif dtype in _FLOATS:
-        allowed = [*SUMS, "MAX", "MIN", "PRODUCT"]
-    elif dtype in _INTEGERS:
-        allowed = ["MAX", "MIN", *_COMBINE]
-    else:
-        raise TypeError(f"cannot reduce {dtype}: torch has no arithmetic for it")
-    if op not in allowed:
-        raise ValueError(f"op must be one of {allowed} for {dtype}, but got {op}")
+OPERATORS = {
+    **dict.fromkeys((torch.complex32, torch.complex64, torch.complex128), SUMS),
+    **dict.fromkeys(_FLOATS, (*SUMS, "MAX", "MIN", "PRODUCT")),
+    **dict.fromkeys(_INTEGERS, ("MAX", "MIN", *_COMBINE)),
+}
+"""Those that are defined for each dtype. Inside, an operator goes by the name of its `ReduceOp`."""
 
 
 class Reducer(Protocol):
