@@ -64,7 +64,7 @@ def behind_a_link(layout, *words):
         finally:
             link.terminate()
     for line in printed.splitlines():
-        while line.startswith("{"):  # Two ranks may print before either ends its line.
+        while line.startswith('{"'):  # Two ranks may print before either ends its line.
             value, end = json.JSONDecoder().raw_decode(line)
             found.append(value)
             line = line[end:]

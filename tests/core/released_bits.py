@@ -99,6 +99,7 @@ class _Model(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.first, self.second = msamp.nn.FP8Linear(51, 70, gemm=True), torch.nn.Linear(45, 99)
+        self.head = torch.nn.Identity()  # Or the last linear layer would be taken for it.
         for index, parameter in enumerate(self.parameters()):
             parameter.data.copy_(values(parameter.numel(), index).view_as(parameter))
 

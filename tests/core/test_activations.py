@@ -89,10 +89,11 @@ def _uneven_sequence():
         torch.manual_seed(0)
         model, x = nn.Sequential(nn.Linear(96, 96), nn.Linear(96, 96)), normal(2, 4, 96)
         if sharded:
+            always = msamp.Recipe("int8", min_numel=0)
             last = {"output_layouts": Shard(1), "use_local_output": False}
             plan = {
-                "0": styles.ColwiseParallel(input_layouts=Shard(1), recipe=INT8),
-                "1": styles.RowwiseParallel(**last, recipe=INT8),
+                "0": styles.ColwiseParallel(input_layouts=Shard(1), recipe=always),
+                "1": styles.RowwiseParallel(**last, recipe=always),
             }
             parallel.parallelize_module(model, mesh, plan)
             x = distribute_tensor(x, mesh, [Shard(1)])

@@ -26,6 +26,7 @@ from wrappers import (
 )
 
 import msamp
+from msamp.distributed import mappings
 from msamp.fsdp import FsdpReplacer
 
 
@@ -260,20 +261,33 @@ def test_exact_rounds_nothing_of_its_model_and_only_inside_the_block(ranks, wrap
     ranks(2).run(_in_an_exact_block, wrapper)
 
 
+class _Mapped(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.group = msamp.distributed.FP8Group(None)
+
+    def forward(self, x):
+        x = mappings.copy_to_model_parallel_region(x, dist.group.WORLD, recipe=msamp.Recipe())
+        return mappings.reduce_from_model_parallel_region(x, self.group)
+
+
 def _exact_mappings():
-    x, mappings = normal(64, 64, seed=dist.get_rank()), msamp.distributed.mappings
-    world, recipe = dist.group.WORLD, msamp.Recipe()
+    x, ours, other = normal(64, 64, seed=dist.get_rank()), _Mapped(), _Mapped()
     dist.all_reduce(expected := x.clone())
-    with msamp.exact(nn.Identity()):
-        assert_equal(mappings.reduce_from_model_parallel_region(x, world, recipe=recipe), expected)
-        dist.all_reduce(y := x.clone(), group=msamp.distributed.FP8Group(None))
-        assert_equal(y, expected)
-    assert (
-        error(mappings.reduce_from_model_parallel_region(x, world, recipe=recipe), expected) > 0.01
-    )
+
+    def errors(model):
+        output = model(leaf := x.clone().requires_grad_())
+        output.backward(x)
+        dist.all_reduce(summed := x.clone(), group=model.group)
+        return [error(each, expected) for each in (output.detach(), leaf.grad, summed)]
+
+    with msamp.exact(ours):
+        assert errors(ours) == [0, 0, 0]
+        assert min(errors(other)) > 0.01
+    assert min(errors(ours)) > 0.01
 
 
-def test_exact_covers_the_calls_that_know_no_model(ranks):
+def test_exact_covers_the_activations_of_its_model_and_of_no_other(ranks):
     ranks(2).run(_exact_mappings)
 
 

@@ -12,7 +12,6 @@ from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.nn.parallel import DistributedDataParallel
 
 import msamp
-from msamp._switch.initialize import _watch_for_ddp
 
 
 class _Model(nn.Sequential):
@@ -81,19 +80,6 @@ def _two_models_in_one_wrapper():
 
 def test_each_part_of_a_wrapper_follows_its_own_switch(ranks):
     ranks(2).run(_two_models_in_one_wrapper)
-
-
-def _pickled_by_0_1_1(compiles):
-    warnings.filterwarnings("error", "msamp")
-    (model := _Model()).register_forward_pre_hook(_watch_for_ddp)  # All that its initialize left.
-    ddp = DistributedDataParallel(model)
-    assert _compressed_in_step(torch.compile(ddp, backend="eager") if compiles else ddp)
-    torch._dynamo.reset()
-
-
-@pytest.mark.parametrize("compiles", [False, True])
-def test_a_model_that_0_1_1_pickled_compresses_from_its_first_step(ranks, compiles):
-    ranks(2).run(_pickled_by_0_1_1, compiles)
 
 
 def _lazy_and_hooked():

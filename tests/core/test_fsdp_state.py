@@ -93,6 +93,7 @@ def test_bf16_shards_and_low_bit_adam_take_seven_bytes_a_parameter(ranks, genera
 def _two_layers(gemm=False):
     torch.manual_seed(0)
     layers = nn.Sequential(nn.Linear(256, 256, bias=False), nn.Linear(256, 255, bias=False))
+    layers.head = nn.Identity()  # Or the last linear layer would be taken for it.
     return FsdpReplacer.replace(layers, gemm=gemm, include_head=True)
 
 

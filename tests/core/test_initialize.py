@@ -28,6 +28,7 @@ def _backward(model, seed=0, width=64):
 
 def test_o1_leaves_the_weights_and_the_optimizer():
     model = _model()
+    model[2] = nn.Linear(64, 10)
     optimizer = torch.optim.SGD(model.parameters())
     assert msamp.initialize(model, optimizer, gemm=True) == (model, optimizer)
     assert (type(model[0]), model[0].gemm, type(model[2])) == (FP8Linear, True, nn.Linear)

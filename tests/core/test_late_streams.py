@@ -39,7 +39,7 @@ def hsdp():
     return trained(runs.shard(runs.gpt(depth=1), 2, replace=False, mesh=mesh), steps=1)
 
 
-FSDP2_WAITS = {"_fully_shard.py", "entry.py", "work.py"}
+FSDP2_WAITS = {"_fully_shard.py", "calls.py", "work.py"}
 
 
 @pytest.mark.parametrize(

@@ -110,10 +110,10 @@ def _interrupted(name, async_op):
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
-@each_schedule
 @pytest.mark.parametrize("async_op", [False, True])
-def test_the_call_after_ctrl_c_is_right(ranks, name, async_op):
-    ranks(2).run(_interrupted, name, async_op)
+def test_the_call_after_ctrl_c_is_right(ranks, async_op):
+    """On a GPU's schedule the host waits for nothing, and a call that breaks off ends the group."""
+    ranks(2).run(_interrupted, "sends", async_op)
 
 
 def _failing(name):

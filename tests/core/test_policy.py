@@ -105,7 +105,7 @@ def test_parameters_and_modules_can_be_excluded_by_name_or_pattern(patterns, exc
 
 
 def test_a_pattern_that_names_nothing_is_refused_but_in_a_pipeline_stage():
-    with pytest.raises(ValueError, match="'gaet', which names no parameter"):
+    with pytest.raises(ValueError, match="'gaet', which names no module or parameter"):
         decide(blocks(), exclude_traffic="gaet")
     with pytest.raises(TypeError, match="names or patterns, but got 3"):
         decide(blocks(), exclude_traffic=[3])

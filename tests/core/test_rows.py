@@ -41,6 +41,8 @@ def test_each_row_is_rounded_as_if_it_were_alone(recipe, width):
     x = (normal(2, 3, width) * 100.0 ** torch.arange(3)[:, None]).bfloat16()
     x[0, 1], x[1, 1, 5] = 0, torch.inf
     alone = Recipe(recipe.for_forward().format, recipe.for_forward().block_size)
+    if alone.format == "e2m1" and width % 2:  # Two rows would share a byte.
+        alone = Recipe("int8")
     expected = [on_the_wire(row, alone) for row in x.flatten(0, 1)]
     assert_same_bits(_rounded(x, recipe), torch.stack(expected).view_as(x), finite=False)
     strided = x.transpose(0, 1)
@@ -54,7 +56,7 @@ def test_a_rows_tail_is_not_padded_to_a_block():
 
 def _changing_splits():
     rank, size = dist.get_rank(), dist.get_world_size()
-    group = RowGroup(None, kind="tokens", widths=[136])
+    group = RowGroup(None, Recipe(min_numel=0), kind="tokens", widths=[136])
     for step in range(12):
         counts = torch.randint(4, (size, size), generator=torch.Generator().manual_seed(step))
         counts[step % size] *= step % 2  # A rank with no tokens at all.
@@ -74,7 +76,11 @@ def test_splits_may_change_and_be_empty_and_leave_no_plan(ranks):
 
 
 def _gathers_and_sums():
-    rank, group, sizes = dist.get_rank(), RowGroup(None, kind="tokens"), [2, 0, 5]
+    rank, group, sizes = (
+        dist.get_rank(),
+        RowGroup(None, Recipe(min_numel=0), kind="tokens"),
+        [2, 0, 5],
+    )
     inputs = [normal(7, 2, 136, seed=each) for each in range(3)]
     total = sum(map(_rounded, inputs))
     dist.all_reduce(x := inputs[rank].clone(), group=group)

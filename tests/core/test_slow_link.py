@@ -14,7 +14,8 @@ from schedules import SCHEDULES, schedule
 import msamp
 import msamp.distributed as md
 from msamp import Recipe
-from msamp._wire.planning.slow_link import MORE_THAN_STOCK, TOLERATED_BYTES
+from msamp._wire.gate import MORE_THAN_STOCK
+from msamp._wire.planning.slow_link import TOLERATED_BYTES
 from msamp._wire.planning.topology import Topology
 from msamp._wire.running.channel import channel_for
 from msamp.distributed import sharded

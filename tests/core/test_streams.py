@@ -14,6 +14,7 @@ from lazy_device import LazyDevice
 import msamp
 import msamp.distributed as md
 from msamp._wire import calls
+from msamp._wire.carry import Carry
 from msamp._wire.planning.steps import Tuning
 from msamp._wire.running import streamed
 from msamp.distributed._call import make_call
@@ -84,7 +85,9 @@ def a_call_with_no_values(device):
     with device.copies():
         x.copy_(torch.ones(1))
         call = make_call("all_reduce", None)
-        calls.all_reduce(call, [torch.empty(0)], dist.ReduceOp.SUM, after=lambda: seen.copy_(x))
+        carry = Carry(x, None, None, None)
+        carry.after = lambda: seen.copy_(x)
+        calls.all_reduce(call, [torch.empty(0)], dist.ReduceOp.SUM, carry=carry)
     return seen
 
 
@@ -129,8 +132,8 @@ def test_a_graph_refuses_what_it_would_freeze_and_the_group_lives():
             md.all_reduce(x)
         with pytest.raises(RuntimeError, match="With uneven splits"):
             md.all_to_all_single(x.clone(), x, splits, splits)
-        with msamp.exact(torch.nn.Identity()):  # Stock's collective needs no tables.
-            dist.all_reduce(x, group=md.FP8Group(None))
+        with msamp.exact(group := md.FP8Group(None)):  # Stock's collective needs no tables.
+            dist.all_reduce(x, group=group)
     md.all_reduce(x)
 
 

@@ -79,14 +79,11 @@ def test_the_caller_can_supply_both_buffers():
         scaled.dequantize(out=torch.empty(360))
 
 
-def test_stochastic_rounding_follows_torchs_seed_and_nearest_leaves_it_alone():
+def test_stochastic_rounding_is_new_each_time_and_leaves_torchs_generator_alone():
     x, recipe = normal(999), Recipe(rounding="stochastic")
-    torch.manual_seed(3)
-    first, second = quantize(x, recipe), quantize(x, recipe)
-    torch.manual_seed(3)
-    quantize(x)
-    assert torch.equal(quantize(x, recipe).value, first.value)
-    assert not torch.equal(second.value, first.value)
+    before = torch.get_rng_state()
+    assert not torch.equal(quantize(x, recipe).value, quantize(x, recipe).value)
+    assert torch.equal(torch.get_rng_state(), before)
 
 
 @each_qtype

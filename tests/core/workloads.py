@@ -8,6 +8,8 @@ from torch.nn.parallel import DistributedDataParallel
 import msamp
 import msamp.distributed as md
 from msamp import DistOp, Dtypes, Recipe, TensorDist
+from msamp._wire.calls import real_group
+from msamp._wire.running.channel import channel_for
 from msamp.ddp import FP8HookState, fp8_compress_hook
 
 
@@ -34,7 +36,7 @@ def hot_paths(x, group=None):
     """Return the results of every kind of collective, and of the kernels around them."""
     recipes = [Recipe(), Recipe("e5m2", None, "stochastic"), Recipe(min_numel=10**9)]
     recipes += [Recipe("int8"), Recipe("e2m1")]
-    torch.manual_seed(0)
+    channel_for(real_group(group), x.device).seeds.draws = 0
     results = [out for recipe in recipes for out in all_six(x, recipe, group, True).values()]
     scaled = [msamp.cast(x, Dtypes.kfloat8_e4m3), msamp.quantize(x)]
     TensorDist.all_reduce_avg(scaled, group=group)

@@ -88,6 +88,10 @@ def sample_stats(every: int | None) -> None:
     _calls_while_sampling.clear()
 
 
+def sampling() -> int | None:
+    return _sample_every
+
+
 def start_sample(kind: str) -> Sample | None:
     """Return a `Sample` to fill, if this call is due for one."""
     if _sample_every is None:

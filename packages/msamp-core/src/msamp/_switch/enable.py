@@ -16,7 +16,7 @@ from msamp.ddp import _wrappers
 if TYPE_CHECKING:
     from torch.distributed.pipelining import PipelineStage
 
-_OTHER_SWITCHES = {
+OTHER_SWITCHES = {
     "deepspeed.runtime": "a DeepSpeed model: install msamp-deepspeed, and add "
     '"msamp": {"enabled": true, "opt_level": "O1"} to its config',
     "megatron.core": "a Megatron model: install msamp-megatron, and call "
@@ -113,7 +113,7 @@ def other_switch(model: object) -> str | None:
     chunks = model if isinstance(model, list | tuple) else [model]
     modules = (m for chunk in chunks if isinstance(chunk, nn.Module) for m in chunk.modules())
     packages = {kind.__module__ for module in modules for kind in type(module).__mro__}
-    found = (how for name, how in _OTHER_SWITCHES.items() for p in packages if p.startswith(name))
+    found = (how for name, how in OTHER_SWITCHES.items() for p in packages if p.startswith(name))
     return next(found, None)
 
 

@@ -41,9 +41,10 @@ class Watch:
     """The forward pre-hook for one model's switch. Pickled models name this class."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._model, self.is_found, self._has_trained = weakref.ref(model), False, False
+        self._model, self.is_found = weakref.ref(model), False
         self.roots = weakref.WeakSet([model])
         self._search: RemovableHandle | None = None
+        self._in_backward: RemovableHandle | None = None
         _watches[model] = self
         if not _global_hooks:
             _global_hooks.append(
@@ -59,9 +60,13 @@ class Watch:
             _examine_all()
         elif not self.is_found and (model := self._model()) is not None:
             self.examine(module)
-            self._has_trained |= model.training and torch.is_grad_enabled()
-            if self._has_trained and _has_gradients(model):
-                self.warn_if_unwrapped()
+            if not (self.is_found or self._in_backward) and torch.is_grad_enabled():
+                trained = [p for p in model.parameters() if p.requires_grad and p.is_leaf]
+                self._in_backward = torch.autograd.graph.register_multi_grad_hook(
+                    [p for p in trained if not nn.parameter.is_lazy(p)],
+                    self.warn_if_unwrapped,
+                    mode="any",
+                )
 
     def hook(self, module: nn.Module) -> None:
         self.roots.add(module)
@@ -77,7 +82,7 @@ class Watch:
         model = self._model()
         if self.is_found or model is None or not _has_several_ranks():
             return
-        for root in (*seen, _wrappers.running(), *_sharded_modules()):
+        for root in (*seen, _wrappers.running(), *sharded_modules()):
             if root is not None and root not in self.roots and model in root.modules():
                 if getattr(getattr(root, "_join_config", None), "enable", False):
                     self.warn("under join(), call msamp.enable on the wrapper itself")
@@ -98,21 +103,19 @@ class Watch:
         """Look at each module that is called, until one is or contains the model."""
 
         def look(module: nn.Module, args: object) -> None:
-            if not torch.compiler.is_compiling() and (model := self._model()) in (
-                None,
-                *module.modules(),
-            ):
+            if not torch.compiler.is_compiling() and self._model() in (None, *module.modules()):
                 self.end_search()
-                self.examine(module if model is not None else None)
+                self.is_found = False
+                self.examine(module)
 
         self._search = self._search or all_modules.register_module_forward_pre_hook(look)
 
     def end_search(self) -> None:
-        if self._search is not None:
-            self._search.remove()
-        self._search = None
+        for hook in filter(None, (self._search, self._in_backward)):
+            hook.remove()
+        self._search = self._in_backward = None
 
-    def warn_if_unwrapped(self) -> None:
+    def warn_if_unwrapped(self, gradient: object = None) -> None:
         if not self.is_found and _has_several_ranks():
             self.warn(_UNWRAPPED)
 
@@ -172,7 +175,8 @@ def start(outer: nn.Module, switch: Switch) -> Watch:
     for child in model.children() if _is_never_called(model) else ():
         watch.hook(child)
     watch.examine()
-    if _has_several_ranks() and not watch.is_found:
+    has_inner_units = any("_fsdp_wrapped_module" in module._modules for module in model.modules())
+    if _has_several_ranks() and (not watch.is_found or (has_inner_units and outer is model)):
         watch.search()
     return watch
 
@@ -226,7 +230,7 @@ def _examine_all() -> None:
 def _before_step(optimizer: object, args: object, kwargs: object) -> None:
     if not torch.compiler.is_compiling():
         for model, watch in list(_watches.items()):
-            if not watch.is_found and (watch._has_trained or _has_gradients(model)):
+            if not watch.is_found and _has_gradients(model):
                 watch.end_search()
                 watch.examine()
                 watch.warn_if_unwrapped()
@@ -259,7 +263,7 @@ def _kinds() -> Iterator[ModuleType]:
         yield from (_flat, _fully_shard)
 
 
-def _sharded_modules() -> list[nn.Module]:
+def sharded_modules() -> list[nn.Module]:
     """`fully_shard` makes no new container, but torch lists the modules that it has changed."""
     states = sys.modules.get("torch.distributed._composable_state")
     return list(getattr(states, "_module_state_mapping", ()))

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from msamp import _stats
-from msamp._kernels.backends import addresses_of, is_capturing
+from msamp._kernels import backends
 from msamp._kernels.segments import AMAXES, FIRST_TENSOR, SCRATCH, bytes_of
 from msamp._wire.carry import Carry
 from msamp._wire.planning.draft import Site
@@ -49,7 +49,7 @@ class Job:
     ) -> None:
         self.plan, self.work, self.group, self.kind = plan, work, group, kind
         self._channel, self._carry, self.seed = channel, carry, seed
-        self.captured = is_capturing(channel.device)
+        self.captured = backends.is_capturing(channel.device)
         """Whether it goes into a CUDA graph."""
         self._sample = None if self.captured else _stats.start_sample(kind)
         self.tensors: list[Any] = [None] * FIRST_TENSOR + [*tensors]
@@ -77,7 +77,7 @@ class Job:
         """Have the outputs copied too, if one could be written before an input in it is read."""
         if len(self.extents) < 2 or not overlaps.collide(self.extents):
             return
-        plan, addresses = self.plan, addresses_of(self.tensors)
+        plan, addresses = self.plan, backends.addresses_of(self.tensors)
         equal_cuts = not plan.is_dense and not site.topology.has_riders
         if self.originals or not overlaps.can_share_memory(
             plan.layout.pieces, addresses, equal_cuts

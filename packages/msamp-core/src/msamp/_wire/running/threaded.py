@@ -26,13 +26,14 @@ class _Worker:
         self._wake: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self.thread: threading.Thread | None = None
 
-    def wake(self) -> None:
+    def wake(self, has_work: bool = True) -> None:
         with self._lock:
             if self.thread is None:
                 # A daemon, and no executor: that takes no work once the main thread has ended.
                 self.thread = threading.Thread(target=self._serve, name="msamp", daemon=True)
                 self.thread.start()
-            self._wake.put(True)
+            if has_work:
+                self._wake.put(True)
 
     def rest(self) -> None:
         """Let it finish what it has been woken for, and end its thread."""
@@ -69,8 +70,7 @@ class ThreadScheduler:
         job.work.before_waiting = self._help
         self._queued.append(job)
         self._driver.wake()
-        if self._started:
-            self._starter.wake()
+        self._starter.wake(bool(self._started))
 
     def rest(self) -> None:
         """Finish the jobs, and give up the threads and the scratch until the next one."""
