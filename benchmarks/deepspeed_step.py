@@ -16,10 +16,11 @@ import warnings
 import deepspeed
 import torch
 import torch.distributed as dist
+from counting import audited_bytes, counted_bytes
 from torch import nn
 
 import msamp_deepspeed
-from msamp._bench.timing import OURS, Race, audited_bytes, counted_bytes, measure
+from msamp._bench.timing import OURS, Race, measure
 
 
 class Branches(nn.Module):

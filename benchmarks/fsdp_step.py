@@ -13,13 +13,14 @@ from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
+from counting import counted_bytes
 from torch import Tensor, nn
 from torch.distributed import fsdp
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 import msamp
 from msamp._bench.gpt import GPT, VOCABULARY, Block
-from msamp._bench.timing import OURS, Race, counted_bytes, measure
+from msamp._bench.timing import OURS, Race, measure
 
 CPU = torch.device("cpu")
 

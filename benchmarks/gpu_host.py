@@ -16,9 +16,10 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from gpus import gpu_of
 
 import msamp.distributed as md
-from msamp._bench import launch, races
+from msamp._bench import races
 from msamp._bench.timing import OURS
 from msamp._wire.running.channel import for_collectives, open_channel
 
@@ -47,7 +48,7 @@ def unmanaged_mib(device: torch.device) -> int:
 def run(rank: int, store: str) -> None:
     os.environ.update(MSAMP_NODE=str(rank // PER_NODE), MSAMP_COMPRESS="1")
     on_gpu = torch.cuda.is_available()
-    device = launch.gpu_of(rank) if on_gpu else torch.device("cpu")
+    device = gpu_of(rank) if on_gpu else torch.device("cpu")
     dist.init_process_group("nccl" if on_gpu else "gloo", store, world_size=RANKS, rank=rank)
     open_channel(dist.group.WORLD, device, tuning=for_collectives())
     lines = [f"{'host microseconds':26}{'values':>10}{'bf16':>8}{OURS:>8}"]

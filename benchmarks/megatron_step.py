@@ -13,8 +13,9 @@ import warnings
 
 import torch
 import torch.distributed as dist
+from counting import audited_bytes, counted_bytes
 
-from msamp._bench.timing import OURS, Race, audited_bytes, counted_bytes, measure
+from msamp._bench.timing import OURS, Race, measure
 
 with warnings.catch_warnings(action="ignore"):  # It names each accelerator library that is missing.
     from megatron.core import parallel_state

@@ -3,6 +3,7 @@
 import os
 
 import torch
+from gpus import gpu_of
 
 DEVICE = torch.device(os.environ.get("TEST_DEVICE", "cpu"))
 ON_GPU = DEVICE.type == "cuda"
@@ -11,7 +12,6 @@ BACKEND = "cpu:gloo,cuda:nccl" if ON_GPU else "gloo"
 
 def take_a_gpu(rank):
     """Ranks share one if they must. Call it after the launcher's variables are set."""
-    from msamp._bench import launch
 
-    index = launch.gpu_of(rank).index
+    index = gpu_of(rank).index
     os.environ.update(LOCAL_RANK=str(index), MSAMP_COMPRESS="1")

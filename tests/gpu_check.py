@@ -38,7 +38,7 @@ def tests(name, seconds, *words, **options):
 
 
 def gpu_tests(name, seconds):
-    return tests(name, seconds, "tests/core/test_gpu.py", "-m", "gpu", "-k", f"test_{name}")
+    return tests(name, seconds, "tests/core/wire/test_gpu.py", "-m", "gpu", "-k", f"test_{name}")
 
 
 def framework(name, package, *files):
@@ -68,7 +68,7 @@ STAGES = {
     ],
     "frameworks": [
         [
-            framework("fsdp", "torch", "tests/core/test_fsdp.py"),
+            framework("fsdp", "torch", "tests/core/fsdp/test_fsdp.py"),
             framework(
                 "deepspeed", "deepspeed", "tests/deepspeed_adapter/test_deepspeed_training.py"
             ),

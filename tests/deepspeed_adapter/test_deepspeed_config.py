@@ -115,7 +115,7 @@ def test_the_explicit_way_reads_a_file_saved_on_windows_and_logs_one_line(ranks,
     text = json.dumps(config(2, "o3"), indent=2).replace('"msamp"', '// FP8\n"msamp"')
     path.write_text(text, encoding="utf-8-sig", newline="\r\n")
     (line,), _ = ranks(2).run(_explicit, str(path))
-    assert line.startswith("msamp O3, ZeRO stage 2: gradients as FP8; low-bit Adam state; weights")
+    assert line.startswith("msamp O3, ZeRO stage 2: gradients as e4m3; low-bit Adam state; weights")
 
 
 def _reference_model():

@@ -61,7 +61,7 @@ def test_an_excluded_gradient_is_exact_on_every_path(ranks, stage, settings):
 
 
 def _misspelt():
-    with pytest.raises(ValueError, match="'dwon', which names no parameter"):
+    with pytest.raises(ValueError, match="'dwon', which names no module or parameter"):
         build(config(2, "O1", section={"exclude_traffic": "dwon"}))
 
 

@@ -13,7 +13,7 @@ def test_the_trainer_example_learns_with_only_the_flag(tmp_path):
     start, tuned = tiny_gpt2.save_in(tmp_path / "start"), tmp_path / "tuned"
     options = "--model", start, "--steps=4", "--output", tuned
     printed = script("examples/deepspeed_trainer.py", *options, with_logs=True)
-    assert "msamp O3, ZeRO stage 2: gradients as FP8; low-bit Adam state; weights as" in printed
+    assert "msamp O3, ZeRO stage 2: gradients as e4m3; low-bit Adam state; weights as" in printed
     first, *_, last = map(float, re.findall(r"'loss': '?([\d.]+)", printed))
     assert last < first
     before, after = (load_file(folder / "model.safetensors") for folder in (start, tuned))

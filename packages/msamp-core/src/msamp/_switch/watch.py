@@ -193,7 +193,7 @@ def stop(outer: nn.Module) -> None:
             kind.switch_off(root, model)
     rule.announce(model, None)
     for watch in _watches.values():  # Another model may share a wrapper with this one.
-        watch.is_found = False
+        watch.is_found &= around.isdisjoint(watch.roots)
     while _global_hooks and not _watches:
         _global_hooks.pop().remove()
 
@@ -227,10 +227,10 @@ def _examine_all() -> None:
         watch.examine()
 
 
-def _before_step(optimizer: object, args: object, kwargs: object) -> None:
+def _before_step(optimizer: Any, args: object, kwargs: object) -> None:
     if not torch.compiler.is_compiling():
         for model, watch in list(_watches.items()):
-            if not watch.is_found and _has_gradients(model):
+            if not watch.is_found and _trains(optimizer, model):
                 watch.end_search()
                 watch.examine()
                 watch.warn_if_unwrapped()
@@ -276,8 +276,9 @@ def _refuse_to_script() -> None:
     )
 
 
-def _has_gradients(model: nn.Module) -> bool:
-    return any(parameter.is_leaf and parameter.grad is not None for parameter in model.parameters())
+def _trains(optimizer: Any, model: nn.Module) -> bool:
+    stepped = {p for group in optimizer.param_groups for p in group["params"] if p.grad is not None}
+    return not stepped.isdisjoint(model.parameters())
 
 
 def _has_several_ranks() -> bool:

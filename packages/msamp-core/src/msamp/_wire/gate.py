@@ -4,6 +4,7 @@ Collectives, rows and sends all ask `decide`. Each rank can answer from what all
 `msamp._stats` counts the answers.
 """
 
+import functools
 from dataclasses import dataclass
 
 import torch
@@ -59,6 +60,7 @@ def decide(
     return TOO_FEW if numel < max(recipe.min_numel, 1) else off or codec
 
 
+@functools.lru_cache(4096)
 def why_exact(recipe: Recipe, dtype: torch.dtype, numel: float, **more: object) -> str | None:
     """`decide`, for a caller that needs no codec."""
     verdict = decide(recipe, dtype, numel, **more)  # type: ignore[arg-type]

@@ -1,6 +1,6 @@
 """The six collectives, with torch.distributed's signatures and a keyword `recipe`.
 
-float32, bfloat16 and float16 travel as FP8 in copies, SUM and AVG. Other dtypes and operators, and
+float32, bfloat16 and float16 are rounded in copies, SUM and AVG. Other dtypes and operators, and
 calls below `recipe.min_numel`, travel exact and show in `msamp.stats()`.
 """
 
@@ -96,7 +96,7 @@ def reduce_scatter_tensor(
     *,
     recipe: Recipe = Recipe(),
 ) -> Work | None:
-    """Reduce the inputs, and give rank r the r-th share. Values are rounded to FP8 once."""
+    """Reduce the inputs, and give rank r the r-th share. Values are rounded once."""
     if is_outsider(group, "reduce_scatter_tensor"):
         return None
     call = make_call("reduce_scatter_tensor", group, recipe, async_op)

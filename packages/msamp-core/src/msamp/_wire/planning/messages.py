@@ -40,11 +40,8 @@ class Messages:
     def __init__(self, segments: Pieces, chunk: Column, chunks: int, ranks: int) -> None:
         message = chunk * ranks + segments.owner
         order = np.argsort(message, kind="stable")
-        self.segments, self.chunk, self._message = (
-            segments.take(order),
-            chunk[order],
-            message[order],
-        )
+        self.segments, self.chunk = segments.take(order), chunk[order]
+        self._message = message[order]
         self.chunks, self._ranks = chunks, ranks
 
     def with_segments(self, segments: Pieces) -> "Messages":
@@ -135,6 +132,8 @@ def split(pieces: Pieces, position: Column, edges: Column, codec: Codec) -> tupl
 
     Return the segments, and for each the index of the edge that it follows.
     """
+    if len(edges) == 1:  # A small call, whose time is mostly its planning.
+        return pieces, position * 0
     coded = pieces.wire == CODED
     density = np.where(coded, codec.bytes_a_value, ITEMSIZE[pieces.wire])
     granule = np.where(coded, codec.granule, _PLAIN_GRANULE)
@@ -160,7 +159,8 @@ def shared_out(pieces: Pieces, ranks: int, codec: Codec) -> Pieces:
 def _from(pieces: Pieces, row: Column, first: Column) -> tuple[Pieces, Column]:
     """Return the segments that start at `first` in those rows, and which of them are not empty."""
     numel = pieces.numel[row]
-    stop = np.where(np.diff(row, append=-1) == 0, np.minimum(np.roll(first, -1), numel), numel)
+    stop = numel.copy()
+    np.minimum(first[1:], numel[:-1], out=stop[:-1], where=row[1:] == row[:-1])
     kept = first < stop
     segments = pieces.take(row[kept])
     return segments._replace(first=segments.first + first[kept], numel=(stop - first)[kept]), kept

@@ -22,6 +22,7 @@ from checks import (
     of_each_rank,
     on_the_wire,
 )
+from gpus import gpu_of
 from kernel_cases import encoded, run_every_kernel
 from ranks import MOST_RANKS
 from schedules import CPU, schedule
@@ -30,7 +31,6 @@ from workloads import all_six, ddp_gradients, hot_paths
 
 import msamp
 import msamp.distributed as md
-from msamp._bench import launch
 from msamp._kernels import backends, codec
 from msamp._wire.running.channel import for_collectives, open_channel
 from msamp._wire.running.transports import Collectives
@@ -49,7 +49,7 @@ def assert_all_same(results, expected, finite=True):
 
 
 def own_device(kind):
-    return launch.gpu_of(dist.get_rank()) if kind == "cuda" else CPU
+    return gpu_of(dist.get_rank()) if kind == "cuda" else CPU
 
 
 @contextlib.contextmanager

@@ -45,7 +45,7 @@ def test_a_stock_optimizer_made_later_takes_stocks_step(kind):
 
 
 def test_a_model_that_release_0_2_pickled_at_o2_loads_and_runs():
-    model = torch.load(Path(__file__).parents[1] / "fixtures/o2_model_0.2.0.pt", weights_only=False)
+    model = torch.load(Path(__file__).parents[2] / "fixtures/o2_model_0.2.0.pt", weights_only=False)
     assert model[0].weight.dtype == torch.bfloat16
     assert error(copy.deepcopy(model)(normal(4, 16)), mlp()(normal(4, 16))) < 0.01
 

@@ -194,7 +194,7 @@ def test_a_stored_tensor_has_the_shape_and_the_operations_of_any_other(recipe):
 
 
 def test_format_2_still_loads():
-    path = Path(__file__).parents[1] / "fixtures/scaling_tensor_v2.pt"
+    path = Path(__file__).parents[2] / "fixtures/scaling_tensor_v2.pt"
     saved = torch.load(path, weights_only=True)
     values = torch.arange(1.0, 136).view(3, 45)
     for name, stored in saved.items():

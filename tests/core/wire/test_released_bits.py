@@ -13,7 +13,7 @@ from schedules import SCHEDULES, schedule
 
 from msamp import _formats
 
-RELEASED = json.loads((Path(__file__).parents[1] / "fixtures/collectives_0.1.1.json").read_text())
+RELEASED = json.loads((Path(__file__).parents[2] / "fixtures/collectives_0.1.1.json").read_text())
 
 
 def _digests(name, lane_bytes):

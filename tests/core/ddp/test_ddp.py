@@ -15,7 +15,7 @@ import msamp
 from msamp import Recipe
 from msamp.ddp import FP8HookState, fp8_compress_hook
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
+FIXTURES = Path(__file__).parents[2] / "fixtures"
 LAYOUTS = [(0, 0), (0, 0, 0), (0, 0, 0, 0), (0, 0, 1, 1)]
 each_layout = pytest.mark.parametrize("nodes", LAYOUTS, ids=["2", "3", "4", "2x2"])
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from msamp.optim import LBAdam, LBAdamW, stock_state_dict
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
+FIXTURES = Path(__file__).parents[2] / "fixtures"
 NAMES = ("exp_avg", "exp_avg_sq")
 
 

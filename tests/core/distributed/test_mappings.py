@@ -13,7 +13,7 @@ import msamp
 from msamp import Recipe
 from msamp.distributed import FP8Group, mappings
 
-EXAMPLE = Path(__file__).parents[2] / "examples/parallel_mlp.py"
+EXAMPLE = Path(__file__).parents[3] / "examples/parallel_mlp.py"
 REGIONS = [name for name in mappings.__all__ if name.endswith("_region")]
 each_recipe = pytest.mark.parametrize("recipe", [None, Recipe()], ids=["exact", "fp8"])
 

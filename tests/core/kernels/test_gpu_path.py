@@ -30,7 +30,7 @@ from msamp.ddp import FP8HookState, fp8_compress_hook
 )
 def test_every_kernel_compiles_with_wide_loads_and_no_spills(capability):
     pytest.importorskip("triton")
-    compiler = Path(__file__).with_name("compile_kernels.py")
+    compiler = Path(__file__).parents[1] / "compile_kernels.py"
     env = os.environ | {"TRITON_INTERPRET": "0"}
     report = json.loads(
         subprocess.check_output([sys.executable, compiler, str(capability)], env=env, timeout=280)

@@ -178,7 +178,7 @@ def test_copies_are_whole_and_independent(duplicate):
 
 def test_format_1_still_loads():
     stored = torch.load(
-        Path(__file__).parents[1] / "fixtures/scaling_tensor_v1.pt", weights_only=True
+        Path(__file__).parents[2] / "fixtures/scaling_tensor_v1.pt", weights_only=True
     )
     assert {name: t.qtype for name, t in stored.items()} == {
         "blocks": E4M3,

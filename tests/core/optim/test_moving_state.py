@@ -128,7 +128,7 @@ def test_a_plain_low_bit_state_loads_under_fsdp2_and_fsdp1_names_the_way(ranks):
 
 
 def _from_codes(wrapper, folder):
-    saved = torch.load(Path(__file__).parents[1] / "fixtures/checkpoint_0.1.1.pt")
+    saved = torch.load(Path(__file__).parents[2] / "fixtures/checkpoint_0.1.1.pt")
     dcp.save(saved["checkpoint"], checkpoint_id=folder)
     dcp.load(state := checkpoint(*(loader := made(wrapper))), checkpoint_id=folder)
     states.set_state_dict(*loader, **state)
@@ -148,7 +148,7 @@ def test_a_distributed_checkpoint_of_a_plain_state_dict_loads_whatever_it_holds(
     saver = train(*made(kind=kinds.get(source, LBAdamW)), range(5))
     saved = saver[1].state_dict()
     if source == "format 1":  # It is of the same run.
-        old = torch.load(Path(__file__).parents[1] / "fixtures/checkpoint_0.1.1.pt")["checkpoint"]
+        old = torch.load(Path(__file__).parents[2] / "fixtures/checkpoint_0.1.1.pt")["checkpoint"]
         saved["state"] = dict(enumerate(old["optim_state_dict"]["state"].values()))
     dcp.save(saved, checkpoint_id=tmp_path)
     model, optimizer = train(*made(), [0])

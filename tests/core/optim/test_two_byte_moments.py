@@ -80,7 +80,7 @@ def test_under_fsdp_the_whole_state_takes_six_bytes_and_reloads(ranks, generatio
 
 
 def test_a_stored_state_opens():
-    stored = torch.load(Path(__file__).parents[1] / "fixtures/lbadamw_two_bytes_v1.pt")
+    stored = torch.load(Path(__file__).parents[2] / "fixtures/lbadamw_two_bytes_v1.pt")
     optimizer = LBAdamW([parameter := nn.Parameter(torch.zeros(200))])
     optimizer.load_state_dict(stored["optimizer"])
     assert_same_bits(optimizer.get_moment(parameter, "exp_avg_sq"), stored["exp_avg_sq"])
