@@ -19,8 +19,8 @@ namespace {
 using ValuesArg = std::tuple<uintptr_t, int>;
 using CodedArg = std::tuple<uintptr_t, uintptr_t, int64_t, int64_t, int64_t, int, bool, int64_t>;
 using MomentArg = std::tuple<uintptr_t, uintptr_t, int>;
-using StageArg =
-    std::tuple<int, bool, int64_t, int64_t, int64_t, int64_t, float, float, float, float, bool>;
+using StageArg = std::tuple<int, bool, int64_t, int64_t, int64_t, int64_t, float, float, float,
+                            float, float, bool>;
 using SeedArg = std::optional<uint32_t>;
 
 Values values_from(const ValuesArg& arg) {
@@ -49,8 +49,9 @@ Moment moment_from(const MomentArg& arg) {
 
 Rounding rounding_from(SeedArg seed) { return {seed.has_value(), seed.value_or(0)}; }
 
-// A kernel that computes no scale may be cut anywhere; this keeps the cuts on cache lines.
-constexpr int64_t kAnyBlock = 64;
+// A kernel that computes no scale may be cut anywhere. This keeps the cuts on cache lines, and
+// between the blocks of a residual.
+constexpr int64_t kAnyBlock = 128;
 
 void encode(const std::string& isa, int threads, int64_t count, ValuesArg values, CodedArg target,
             SeedArg seed, bool keep_scales) {
@@ -62,7 +63,7 @@ void encode(const std::string& isa, int threads, int64_t count, ValuesArg values
 void decode(const std::string& isa, int threads, int64_t count, CodedArg source, float weight,
             ValuesArg target) {
   const DecodeJob job{coded_from(source), weight, values_from(target), false};
-  const bool rotates = job.source.format == Format::kInt8;
+  const bool rotates = job.source.format == Format::kInt8 || job.source.format == Format::kInt2;
   run(kernels_for(isa).decode, job, count, rotates ? job.source.block_size : kAnyBlock, threads);
 }
 

@@ -5,6 +5,7 @@
 
 #include "floating.h"
 #include "int8.h"
+#include "two_bits.h"
 
 namespace msamp {
 namespace {
@@ -20,6 +21,8 @@ inline void with_format(Format format, Body body) {
       return body(Int8{});
     case Format::kE2M1:
       return body(E2M1{});
+    case Format::kInt2:
+      return body(Int2{});
   }
 }
 

@@ -17,7 +17,7 @@ std::vector<std::string> instruction_sets();
 const Kernels& kernels_for(const std::string& name);
 
 // Cuts [0, count) into a share for each thread, and calls `body(begin, end, tile)` on each. A tile
-// has room for a strip of blocks of `block_size`.
+// has room for three strips of blocks of `block_size`.
 template <class Body>
 void in_parallel(int64_t count, int64_t block_size, int threads, Body body) {
   constexpr int64_t kValuesWorthAThread = 32768;
@@ -25,7 +25,8 @@ void in_parallel(int64_t count, int64_t block_size, int threads, Body body) {
   // Whole cache lines, for aligned loads and to keep the threads apart. They are aligned by hand,
   // since glibc often cannot reuse a freed block for an aligned one, and the heap would grow.
   constexpr int64_t kLine = 16;
-  const int64_t values = (std::max(std::min(block_size, count), kStripValues) + kLine - 1) & -kLine;
+  const int64_t strip = (std::max(std::min(block_size, count), kStripValues) + kLine - 1) & -kLine;
+  const int64_t values = 3 * strip;
   const std::unique_ptr<float[]> room(new float[shares * values + kLine]);
   const uintptr_t offset = reinterpret_cast<uintptr_t>(room.get()) / sizeof(float) % kLine;
   float* const tiles = room.get() + (kLine - offset);

@@ -6,7 +6,7 @@
 namespace msamp {
 
 enum class Dtype { kFloat32, kBFloat16, kFloat16 };
-enum class Format { kE4M3, kE5M2, kInt8, kE2M1 };
+enum class Format { kE4M3, kE5M2, kInt8, kE2M1, kInt2 };
 
 // A contiguous run of real numbers.
 struct Values {
@@ -56,7 +56,7 @@ struct Operand {
 };
 
 struct Segment {
-  int64_t numel, noise, amax_at, power_of_two, float16;
+  int64_t numel, noise, amax_at, power_of_two, float16, feeds;
   Operand source, target, other;
 };
 
@@ -66,7 +66,7 @@ struct Stage {
   int64_t block_size;  // Zero: one scale for each tensor.
   int64_t width;       // If not zero, blocks start anew after this many values.
   int64_t rows, row_bytes;
-  float weight, shrink, divisor, feedback;
+  float weight, shrink, divisor, feedback, most_owed;
   bool differences;
 };
 
@@ -115,7 +115,7 @@ static constexpr int64_t strip_size(int64_t block_size) {
 }
 
 // Each kernel handles values [begin, end). One that computes scales or rotates gets whole blocks.
-// `tile` has room for a strip.
+// `tile` has room for three strips.
 struct Kernels {
   void (*encode)(const EncodeJob&, int64_t begin, int64_t end, float* tile);
   void (*decode)(const DecodeJob&, int64_t begin, int64_t end, float* tile);

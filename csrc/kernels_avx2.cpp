@@ -5,6 +5,7 @@
 #include "adam.h"
 #include "codec.h"
 #include "segments.h"
+#include "shorts_avx2.h"
 
 namespace msamp {
 namespace {
@@ -246,6 +247,11 @@ struct Avx2 {
     }
     return magnitudes;
   }
+};
+
+template <>
+struct ShortsOf<Avx2> {
+  using Type = Avx2Shorts<Avx2>;
 };
 
 }  // namespace

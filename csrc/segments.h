@@ -6,6 +6,7 @@
 #include <initializer_list>
 
 #include "codec.h"
+#include "residuals.h"
 
 namespace msamp {
 namespace {
@@ -97,14 +98,36 @@ float one_scale(const Operands operands) {
   return bound < FLT_MIN ? FLT_MIN : bound > kCeiling ? kCeiling : bound;
 }
 
-// Adds what encoding has taken from the strip, times `factor`, to the residual.
-template <class L, class Fmt>
-void record_loss(const Strip strip, const Coded coded, float factor, BFloat16* residual) {
-  const auto record = [=](auto lanes, int64_t at, auto decoded) {
-    const auto excess = decoded - lanes.load(strip.values + (at - strip.at));
-    lanes.store(residual + at, lanes.load(residual + at) - excess * factor);
-  };
-  for_row<L>(Fmt{}, coded, 1.0f, strip.at, strip.at + strip.count, record);
+// Calls `encode` on the strip, or on that and its residual, and records what it has lost.
+template <class L, class Fmt, class Encode>
+void with_feedback(const Operands operands, const Strip strip, const Coded target, float* tile,
+                   Encode encode) {
+  const Stage& stage = operands.job.stage;
+  const Operand& other = operands.job.segment.other;
+  const int64_t block_size = stage.block_size ? stage.block_size : 128;
+  const int64_t room = (strip.count + 15) & -16, first = strip.at;
+  const Residual<L> residual{
+      reinterpret_cast<int8_t*>(operands.address(other.tensor, other.at + first)),
+      reinterpret_cast<float*>(operands.address(other.tensor, other.scales_at)) + first / block_size,
+      tile + room, tile + 2 * room};
+  const bool feeds = operands.job.segment.feeds;
+  with_sizes<Fmt>(block_size, strip.count, [&](auto size, auto count) {
+    const Strip fed = residual.feed(strip, feeds ? stage.most_owed : 0.0f, size, count);
+    encode(fed);
+    const auto record = [&](auto next) {
+      for_row<L>(Fmt{}, target, 1.0f, first, first + count, [=](auto lanes, int64_t at, auto sent) {
+        float* const owed = residual.owed + (at - first);
+        const auto lost = lanes.load(fed.values + (at - first)) - sent;
+        lanes.store(owed, next(lanes.load(owed), lost, lanes.load(strip.values + (at - first))));
+      });
+    };
+    if (feeds) {
+      record([](auto owed, auto lost, auto value) { return value != 0 ? lost : owed; });
+    } else {
+      record([by = stage.feedback](auto owed, auto lost, auto) { return owed + lost * by; });
+    }
+    residual.store(size, count);
+  });
 }
 
 template <class L, class Fmt>
@@ -120,24 +143,23 @@ void encode_segment(const Operands operands, int64_t begin, int64_t end, float* 
     if (begin == 0) *static_cast<float*>(target.scales) = scale;
     target.scales = &scale;
   }
-  const Encoding how{rounding, segment.power_of_two != 0, segment.float16 != 0};
-  const bool stays_rotated = kRotates<Fmt> && segment.source.type == kCoded;
+  const bool has_residual = segment.other.type == kCoded;
+  const Encoding how{rounding, segment.power_of_two != 0, segment.float16 != 0,
+                     has_residual || stage.differences};
+  const auto encode = [&](const Strip strip) {
+    if (stage.block_size) return encode_strip<L>(Fmt{}, strip, target, how);
+    encode_strip_with_scales<L, Fmt>(strip, target, rounding);
+  };
   const int64_t size = stage.block_size ? strip_size(stage.block_size) : kStripValues;
   for (int64_t at = begin; at < end; at += size) {
     const int64_t count = smaller(size, end - at);
-    if (stays_rotated) {
+    if (has_residual) {
+      with_feedback<L, Fmt>(operands, read_strip<L, Fmt>(operands, at, count, tile), target, tile,
+                            encode);
+    } else if (kRotates<Fmt> && segment.source.type == kCoded) {
       recode_strip<L>(operands.coded(segment.source), stage.weight, at, count, target, how, tile);
-      if (stage.feedback == 0.0f) continue;
-    }
-    const Strip strip = read_strip<L, Fmt>(operands, at, count, tile);
-    if (!stage.block_size) {
-      encode_strip_with_scales<L, Fmt>(strip, target, rounding);
-    } else if (!stays_rotated) {
-      encode_strip<L>(Fmt{}, strip, target, how);
-    }
-    if (stage.feedback != 0.0f) {
-      record_loss<L, Fmt>(strip, target, stage.feedback,
-                          static_cast<BFloat16*>(operands.values(segment.other).data));
+    } else {
+      encode(read_strip<L, Fmt>(operands, at, count, tile));
     }
   }
 }

@@ -142,6 +142,7 @@ struct Encoding {
   Rounding rounding;
   bool power_of_two;
   bool float16;
+  bool fits = false;  // See msamp/_kernels/two_bits.py.
 
   // The bits of the amax above which a block is large: see msamp/_kernels/coded.py.
   uint32_t large() const { return Scalar::bits(float16 ? 0x1p14f : 0x1p126f); }

@@ -63,7 +63,9 @@ def describe(compiled, packed):
 
 def cases():
     real, narrow = torch.empty(NUMEL), torch.empty(NUMEL, dtype=torch.bfloat16)
-    e4m3, e5m2, int8, e2m1 = (codec.empty(NUMEL, f, f.block_size, CPU) for f in FORMATS.values())
+    e4m3, e5m2, int8, e2m1, int2 = (
+        codec.empty(NUMEL, f, f.block_size, CPU) for f in FORMATS.values()
+    )
     one_scale = codec.empty(NUMEL, FORMATS["e4m3"], None, CPU)
     rows = e4m3._replace(codes=e4m3.codes.repeat(3, 1), scales=e4m3.scales.repeat(3, 1))
     factors = moments.Factors(0.0, 0.9, 0.1, 0.99, 0.01, 0.01, 1e-8, 0.99)
@@ -91,13 +93,14 @@ def cases():
                 "encode": lambda: gpu.encode(real, coded, None, False),
                 "decode": lambda: gpu.decode(coded, 1.0, narrow),
                 "pack": lambda: table(stage, (1, CODED, NONE), copy, seed=1),
-                "sum": lambda: table(sums, (CODED, CODED, 1)),
+                "sum": lambda: table(sums, (CODED, CODED, CODED)),
             }.items()
         }
 
     return {
         **with_blocks(int8),
         **with_blocks(e2m1),
+        **with_blocks(int2),
         "encode": lambda: gpu.encode(real, e4m3, None, False),
         "encode e5m2, stochastic": lambda: gpu.encode(real.half(), e5m2, 1, False),
         "encode with one scale": lambda: gpu.encode(narrow, one_scale, None, True),
@@ -106,7 +109,7 @@ def cases():
         "pack rows": lambda: table(Stage(plain.codec.by_rows(2880)), (1, CODED, NONE), copy),
         "pack differences": lambda: table(plain._replace(differences=True), (0, CODED, 1), seed=1),
         "unpack differences": lambda: table(plain._replace(differences=True), (CODED, 2, NONE)),
-        "sum": lambda: table(summing._replace(feedback=3.0), (CODED, CODED, 1), (0, 0, NONE)),
+        "sum": lambda: table(summing._replace(feedback=3.0), (CODED, CODED, CODED), (0, 0, NONE)),
         "find one scale": lambda: table(one_scale_stage, (0, AMAX, NONE)),
         "use one scale": lambda: table(one_scale_stage, (0, CODED, NONE), (CODED, CODED, NONE)),
         "adam": lambda: adam(narrow, torch.uint8, torch.float16, factors),
@@ -128,7 +131,7 @@ def main(capability):
     for name, case in cases().items():
         case()
         (kernel,) = compiled  # One launch.
-        report[name] = describe(kernel, packed=name == "decode e2m1")
+        report[name] = describe(kernel, packed=name in ("decode e2m1", "decode int2"))
         compiled.clear()
     print(json.dumps(report))
 

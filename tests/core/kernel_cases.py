@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from checks import normal
 
-from msamp._formats import FLOAT_DTYPES, FORMATS, FP8_FORMATS, Codec
+from msamp._formats import FLOAT_DTYPES, FORMATS, FP8_FORMATS, Codec, round_up
 from msamp._kernels import adam, backends, codec, moments, segments
 from msamp._kernels.coded import Coded
 from msamp._kernels.segments import AMAX, AMAXES, CODED, Operand, Stage
@@ -53,7 +53,12 @@ def transcode(stage, source, target, other=None, seed=None, numel=None, **flags)
     else:
         reading, row_bytes = operand(source), numel * source.element_size()
     writing, *written = payloads(target) if isinstance(target, Coded) else [operand(target)]
-    third = Operand() if other is None else operand(other)
+    third = Operand()
+    if other is not None and other.dtype == torch.uint8:
+        tensors.append(other)
+        third = Operand(len(tensors) - 1, 0, CODED, round_up(numel))
+    elif other is not None:
+        third = operand(other)
     stage = stage._replace(row_bytes=row_bytes)
     tensors[AMAXES] = torch.zeros(1, dtype=torch.int32, device=device)
     kernels = backends.backend(device)
@@ -112,6 +117,7 @@ def run_every_kernel(case, device="cpu"):
     block_size = rng.choice(
         {
             "int8": [32, 64, 128, 128, 128, 256, 1024],
+            "int2": [128],
             "e2m1": [2 if numel < 200 else 16, 32, 32, 32, 100, 128, 3000],
         }.get(format.name, [None, 1 if numel < 200 else 24, 32, 100, 128, 128, 2000, 3000])
     )
@@ -130,10 +136,15 @@ def run_every_kernel(case, device="cpu"):
     summing = one._replace(
         rows=count, **rng.choice([{}, {"weight": 1 / 3, "shrink": 0.25, "divisor": 0.75}])
     )
-    dtype, lost = rng.choice(FLOAT_DTYPES), awkward(rng, numel, torch.bfloat16, device)
+    dtype = rng.choice(FLOAT_DTYPES)
+    nbytes = round_up(numel) + 4 * -(-numel // (block_size or 128))
+    lost, again = torch.zeros(nbytes, dtype=torch.uint8, device=device), values()
     terms = torch.stack([awkward(rng, numel, dtype, device) for _ in range(count)])
-    summed = run(summing._replace(feedback=3.0), rows, fresh(), lost, seed)
+    summed = run(summing, rows, fresh(), seed=seed)
     by_table = [
+        *run(summing, rows, fresh(), lost, seed, feeds=True)[:2],
+        *run(one._replace(feedback=0.5), again, fresh(), lost, seed)[:2],
+        *run(one, again, fresh(), lost, seed, feeds=True)[:2],
         *run(one._replace(differences=True), values(), fresh(), values(), seed)[:2],
         *run(one, values(), fresh(), seed=seed, power_of_two=is_fp8 and rng.random() < 0.5)[:2],
         run(summing._replace(differences=rng.random() < 0.5), rows, values()),

@@ -67,7 +67,7 @@ def test_all_256_codes_decode_as_in_ml_dtypes(backend, format, dtype):
 def test_back_ends_agree_bit_for_bit(backend, use_backend, rounds):
     if backend == "torch":
         pytest.skip("the reference itself")
-    for case in range(rounds * (16 if backend == "triton" else 100)):
+    for case in range(rounds * (20 if backend == "triton" else 100)):
         use_backend(backend)
         results = run_every_kernel(case)
         use_backend("torch")

@@ -85,7 +85,7 @@ def a_call_with_no_values(device):
     with device.copies():
         x.copy_(torch.ones(1))
         call = make_call("all_reduce", None)
-        carry = Carry(x, None, None, None)
+        carry = Carry(x, None, None)
         carry.after = lambda: seen.copy_(x)
         calls.all_reduce(call, [torch.empty(0)], dist.ReduceOp.SUM, carry=carry)
     return seen

@@ -31,15 +31,32 @@ class Format:
     """Blocks are rotated before they are rounded: see `msamp._kernels.rotation`."""
     keeps_small: bool = False
     """A block of very unlike values gets codes with more range: see `msamp._kernels.blocks`."""
+    loses: float = 1 / 20
+    """About the largest error in a block, as a share of its largest value."""
 
 
 FP8_FORMATS = {
     "e4m3": Format("e4m3", torch.float8_e4m3fn, mantissa_bits=3, bias=7, max=448.0, max_code=0x7E),
-    "e5m2": Format("e5m2", torch.float8_e5m2, mantissa_bits=2, bias=15, max=57344.0, max_code=0x7B),
+    "e5m2": Format(
+        "e5m2",
+        torch.float8_e5m2,
+        mantissa_bits=2,
+        bias=15,
+        max=57344.0,
+        max_code=0x7B,
+        loses=1 / 14,
+    ),
 }
 FORMATS = FP8_FORMATS | {
     "int8": Format(
-        "int8", torch.int8, mantissa_bits=7, bias=-6, max=127.0, max_code=127, rotates=True
+        "int8",
+        torch.int8,
+        mantissa_bits=7,
+        bias=-6,
+        max=127.0,
+        max_code=127,
+        rotates=True,
+        loses=1 / 60,
     ),
     "e2m1": Format(
         "e2m1",
@@ -51,8 +68,12 @@ FORMATS = FP8_FORMATS | {
         code_bits=4,
         scale_dtype=torch.bfloat16,
         block_size=32,
+        loses=1 / 6,
     ),
+    # It is neither floating nor linear: see `msamp._kernels.two_bits`.
+    "int2": Format("int2", torch.uint8, 0, 0, max=255.0, max_code=3, code_bits=2, loses=1 / 2),
 }
+INT2 = FORMATS["int2"]
 _ROTATED_BLOCK_SIZES = (32, 64, 128, 256, 512, 1024)
 _ON_THE_WIRE = {
     name: dataclasses.replace(FORMATS[name], keeps_small=True) for name in ("e4m3", "int8")
@@ -125,6 +146,8 @@ def check_block_size(format: Format, block_size: int | None) -> None:
         raise ValueError(
             f"{problem} one that can be rotated, of {_ROTATED_BLOCK_SIZES}, but got {block_size}"
         )
+    if format is INT2 and block_size != INT2.block_size:
+        raise ValueError(f"{problem} {INT2.block_size}, but got {block_size}")
     if format.code_bits == 4 and (block_size is None or block_size % 2):
         raise ValueError(f"{problem} even, to fill whole bytes, but got {block_size}")
 
@@ -145,13 +168,15 @@ class Recipe:
 
     Args:
         format: "e4m3"; "e5m2" (more range); "int8" (the same bytes, and a third of the error);
-            or "e2m1" (4.5 bits a value).
+            "e2m1" (4.5 bits a value); or "int2" (2.25 bits, for gradients and differences).
         block_size: How many consecutive values share a scale: by default 128, or 32 for "e2m1".
             None, for the first two formats: one scale for the tensor.
         rounding: "nearest" (ties to even), or "stochastic". That draws nothing from torch.
         min_numel: A collective on fewer values than this travels exact.
         forward_format: For what the forward pass computes with: whole weights, and model-parallel
-            activations with their gradients. None: `format`, but "int8" where that is "e2m1".
+            activations with their gradients. None: `format`, but "int8" for those under 8 bits.
+        error_feedback: Add what rounding took from a parameter's gradient to its next one, under
+            DDP and FSDP2. None: only for Muon's parameters, and only in formats under 8 bits.
     """
 
     format: str = "e4m3"
@@ -159,10 +184,17 @@ class Recipe:
     rounding: str = "nearest"
     min_numel: int = 2048
     forward_format: str | None = None
+    error_feedback: bool | None = None
 
     def __post_init__(self) -> None:
         _check_choice("format", self.format, tuple(FORMATS))
-        _check_choice("forward_format", self.forward_format, (*FORMATS, None))
+        _check_choice(
+            "forward_format", self.forward_format, (*(f for f in FORMATS if f != INT2.name), None)
+        )
+        if not isinstance(self.error_feedback, bool | None):
+            raise TypeError(
+                f"Recipe expects error_feedback to be a bool, but got {self.error_feedback!r}"
+            )
         _check_choice("rounding", self.rounding, ("nearest", "stochastic"))
         if self.block_size is _OF_THE_FORMAT:
             object.__setattr__(self, "block_size", FORMATS[self.format].block_size)
@@ -177,15 +209,29 @@ class Recipe:
         It rounds to nearest, so that recomputation and backward see the same values. If its format
         is another one, it has that format's own block size.
         """
-        format = self.forward_format or ("int8" if self.format == "e2m1" else self.format)
+        format = self.forward_format or (
+            "int8" if FORMATS[self.format].code_bits < 8 else self.format
+        )
         block_size = self.block_size if format == self.format else _OF_THE_FORMAT
-        return dataclasses.replace(self, format=format, block_size=block_size, rounding="nearest")
+        return dataclasses.replace(
+            self, format=format, block_size=block_size, rounding="nearest", error_feedback=None
+        )
+
+    @property
+    def _is_random(self) -> bool:
+        return self.rounding == "stochastic" or self.format == INT2.name
 
 
 def check_recipe(recipe: object) -> None:
     """Raise unless `recipe` is a `Recipe`."""
     if not isinstance(recipe, Recipe):
         raise TypeError(f"recipe must be an msamp.Recipe, but got {recipe!r}")
+
+
+def refuse_feedback(name: str, recipe: Recipe) -> None:
+    """Raise if the recipe asks `name` for error feedback, which it has not."""
+    if recipe.error_feedback:
+        raise ValueError(f"{name} cannot take error_feedback=True, which is for DDP and FSDP2")
 
 
 ALIGNMENT = 16
@@ -239,7 +285,7 @@ class Codec:
         """Return a codec like this one whose blocks do not cross rows of that length, if any."""
         if not width or width % (self.block_size or width + 1) == 0:
             return self
-        if self.code_bits < 8 and width % 2:  # Two rows would share a byte.
+        if self.format is INT2 or (self.code_bits < 8 and width % 2):  # Rows would share bytes.
             return Codec.on_the_wire("int8", FORMATS["int8"].block_size).by_rows(width)
         whole = Codec.on_the_wire(self.format.name, self.block_size or min(width, 2048))
         return dataclasses.replace(whole, width=width)
@@ -247,7 +293,7 @@ class Codec:
     @property
     def granule(self) -> int:
         """A tensor may be cut into payloads at multiples of this."""
-        return self.width or math.lcm(self.block_size or ALIGNMENT, max(8 // self.code_bits, 1))
+        return self.width or math.lcm(self.block_size or 128, max(8 // self.code_bits, 1))
 
     @property
     def bytes_a_value(self) -> float:
@@ -257,7 +303,8 @@ class Codec:
         return self.code_bits / 8 + (self.scale_bytes / self.block_size if self.block_size else 0)
 
     def codes_nbytes(self, numel: Size) -> Size:
-        return (numel * self.code_bits + 7) // 8
+        whole = round_up(numel, self.block_size) if self.format is INT2 else numel
+        return (whole * self.code_bits + 7) // 8
 
     def scales_before(self, first: Size) -> Size:
         """Return how many bytes of a tensor's scales precede that of the value at `first`."""
@@ -282,7 +329,7 @@ class Codec:
 
 def code_bytes(numel: int, format: Format) -> int:
     """Return how many bytes the codes of `numel` values fill."""
-    return int(Codec(format, None).codes_nbytes(numel))
+    return int(Codec(format, format.block_size).codes_nbytes(numel))
 
 
 def block_count(numel: int, block_size: int | None) -> int:

@@ -11,7 +11,6 @@ import pydantic
 from msamp import Recipe
 
 _EXAMPLE = '"msamp": {"enabled": true, "opt_level": "O2"}'
-_FORMATS = '"e4m3", "e5m2", "int8" or "e2m1"'
 _EXPECTED = {
     "enabled": "true or false",
     "opt_level": '"O1", "O2" or "O3", with the letter O',
@@ -25,11 +24,12 @@ _EXPECTED = {
     "gemm": '"auto", true or false',
     "exclude": "a list of module names or patterns",
     "exclude_traffic": "a list of parameter or module names or patterns",
-    "format": _FORMATS,
-    "forward_format": f"null, {_FORMATS}",
+    "format": '"e4m3", "e5m2", "int8", "e2m1" or "int2"',
+    "forward_format": 'null, "e4m3", "e5m2", "int8" or "e2m1"',
     "block_size": "a positive whole number, or null for one scale a tensor",
     "rounding": '"nearest" or "stochastic"',
     "min_numel": "a whole number, 0 or more",
+    "error_feedback": "false, since error feedback is for DDP and FSDP2 and not for DeepSpeed",
 }
 _DEFAULT = Recipe()
 
@@ -56,6 +56,7 @@ class Section(pydantic.BaseModel):
     block_size: pydantic.PositiveInt | None = _DEFAULT.block_size
     rounding: Literal["nearest", "stochastic"] = _DEFAULT.rounding  # type: ignore[assignment]
     min_numel: pydantic.NonNegativeInt = _DEFAULT.min_numel
+    error_feedback: Literal[False] | None = None
 
     @pydantic.field_validator(*_EXPECTED.keys() - {"exclude", "exclude_traffic"}, mode="before")
     @classmethod
@@ -76,8 +77,9 @@ class Section(pydantic.BaseModel):
 
     @pydantic.field_validator("format", "forward_format")
     @classmethod
-    def _known_to_core(cls, value: str | None) -> str | None:
-        return Recipe(forward_format=value).forward_format
+    def _known_to_core(cls, value: Any, field: Any) -> Any:
+        Recipe(**{field.field_name: value})
+        return value
 
     @property
     def level(self) -> int:

@@ -64,6 +64,8 @@ def enable_fp8(
         raise TypeError(f"enable_fp8 expects a module or a list of modules, but got {got}")
     if not isinstance(recipe, Recipe):
         raise TypeError(f"enable_fp8 expects recipe to be an msamp.Recipe, but got {recipe!r}")
+    if recipe.error_feedback:
+        raise ValueError("Megatron cannot take error_feedback=True, which is for DDP and FSDP2")
     if not (tensor_parallel or data_parallel or expert_parallel or pipeline_parallel):
         raise ValueError(
             "enable_fp8 expects tensor_parallel or data_parallel, but both are off, and so are "

@@ -141,6 +141,7 @@ class Weights:
             async_op=True,
             recipe=self._recipe,
             kind=KIND,
+            seed=0,  # For int2's rotations. With no state, a run resumes to the bit.
             differences=True,
         )
 

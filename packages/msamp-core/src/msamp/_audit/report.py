@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from msamp._wire.gate import is_eight_bits
+
 
 @dataclass
 class _Row:
@@ -23,7 +25,8 @@ class Report:
         """Return `bytes`, `compressed_bytes`, and the `rows` from the largest down.
 
         A row has its `kind`, its `group`'s ranks, `calls`, `bytes`, whether those were
-        `compressed`, and if not the `reason` and the `switch` that would do it, or None.
+        `compressed`, and if not the `reason` and the `switch` that would do it, or None. Under
+        int2, a compressed row has a `reason` if it had 8 bits.
         """
         rows: list[dict[str, Any]] = [
             {
@@ -31,7 +34,7 @@ class Report:
                 "group": list(ranks),
                 "calls": row.calls,
                 "bytes": round(row.nbytes),
-                "compressed": reason is None,
+                "compressed": reason is None or is_eight_bits(reason),
                 "reason": reason,
                 "switch": switch,
             }
@@ -81,4 +84,4 @@ def _ranks(ranks: list[int]) -> str:
 
 def _why(row: dict[str, Any]) -> str:
     remedy = f": use {row['switch']}" if row["switch"] else ""
-    return "yes" if row["compressed"] else f"no, {row['reason']}{remedy}"
+    return ", ".join(filter(None, ["yes" if row["compressed"] else "no", row["reason"]])) + remedy

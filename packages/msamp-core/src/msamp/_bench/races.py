@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -12,8 +13,10 @@ from torch.nn.parallel import DistributedDataParallel
 import msamp
 from msamp._bench import gpt, hooks, optimizers
 from msamp._bench.timing import OURS, Race
-from msamp._formats import Codec
+from msamp._formats import Codec, round_up
+from msamp._kernels import backends
 from msamp._kernels import codec as kernels
+from msamp._kernels.segments import CODED, FIRST_TENSOR, SCRATCH, Operand, Stage, table
 from msamp.ddp import FP8HookState, fp8_compress_hook
 from msamp.distributed import _stock
 
@@ -37,8 +40,25 @@ def codec(numel: int, device: torch.device, format: str) -> Iterator[Race]:
     for name, ours in {
         "encode": lambda: kernels.encode(values, coded),
         "decode": lambda: kernels.decode(coded, out),
+        "encode with feedback": _with_feedback(values, wire),
     }.items():
         yield Race(name, numel, {"copy_": lambda: out.copy_(values), OURS: ours}, collective=False)
+
+
+def _with_feedback(values: Tensor, wire: Codec) -> Callable[[], None]:
+    numel, backend = len(values), backends.backend(values.device)
+    payload = values.new_empty(wire.nbytes(numel), dtype=torch.uint8)
+    residual = payload.new_zeros(2 * round_up(numel))
+    operands = (
+        Operand(FIRST_TENSOR, 0, 0),
+        Operand(SCRATCH, 0, CODED, wire.scales_at(numel)),
+        Operand(FIRST_TENSOR + 1, 0, CODED, round_up(numel)),
+    )
+    kernel = backend.load_table(
+        table(np.array([numel]), *operands, feeds=True), Stage(wire), values.device
+    )
+    tensors = [None, None, values, residual]
+    return lambda: kernel(backend.bind(tensors, values.device), payload, None)
 
 
 def adam(numel: int, device: torch.device) -> Iterator[Race]:

@@ -20,8 +20,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from msamp._formats import FORMATS, FP8_FORMATS, Format
-from msamp._kernels import rotation
+from msamp._formats import FORMATS, FP8_FORMATS, INT2, Format
+from msamp._kernels import rotation, two_bits
 from msamp._kernels.coded import (
     DECODED_CEILING,
     E4M3_SPAN,
@@ -124,6 +124,9 @@ def write_codes(numbers: Tensor, target: Coded, seed: int | None) -> None:
 def sum_rows(source: Coded, weight: float, numel: int) -> Sum:
     """Return `weight` times the sum of the rows, taken in order."""
     codes, scales = torch.atleast_2d(source.codes, source.scales.float())
+    if source.format is INT2:
+        rows = zip(codes, scales, strict=True)
+        return Sum(_total(two_bits.decode(*row, weight)[:numel] for row in rows))
     # The weight goes on the scales, ahead of the sum, so that an average that fits never overflows.
     terms = (
         _numbers(row, source.format, for_each_value(own < 0, source.span, numel))
@@ -132,10 +135,10 @@ def sum_rows(source: Coded, weight: float, numel: int) -> Sum:
     )
     if not source.format.rotates:
         return Sum(_total(terms))
-    rows, is_rotated = [_blocks(term, source.span) for term in terms], scales[:, :, None] < 0
+    parts, is_rotated = [_blocks(term, source.span) for term in terms], scales[:, :, None] < 0
     # Adding -0.0 changes no bit.
-    rotated = _total(row.where(kind, -0.0) for row, kind in zip(rows, is_rotated, strict=True))
-    plain = _total(row.where(~kind, -0.0) for row, kind in zip(rows, is_rotated, strict=True))
+    rotated = _total(row.where(kind, -0.0) for row, kind in zip(parts, is_rotated, strict=True))
+    plain = _total(row.where(~kind, -0.0) for row, kind in zip(parts, is_rotated, strict=True))
     real = (rotation.unrotate(rotated) + plain).where(is_rotated.any(0), plain)
     return Sum(real.flatten()[:numel], rotated, is_rotated.all(0)[:, 0])
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from msamp._formats import Format
+from msamp._formats import INT2, Format
 
 NAN_CODE = 0x7F
 """NaN in both FP8 formats."""
@@ -53,7 +53,7 @@ class Coded(NamedTuple):
         """How many values share a scale, as a positive number no larger than need be."""
         length = max(self.codes.shape[-1] * 8 // self.format.code_bits, 1)
         block_size = self.block_size or length
-        return block_size if self.format.rotates else min(block_size, length)
+        return block_size if self.format.rotates or self.format is INT2 else min(block_size, length)
 
 
 def for_each_value(per_block: Tensor, block_size: int, numel: int) -> Tensor:

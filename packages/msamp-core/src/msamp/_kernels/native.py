@@ -12,6 +12,7 @@ from msamp._formats import Format
 from msamp._kernels.backends import addresses_of
 from msamp._kernels.coded import Coded
 from msamp._kernels.moments import Factors, Moment
+from msamp._kernels.residuals import most_owed
 from msamp._kernels.segments import Column, Kernel, Stage
 
 try:
@@ -29,7 +30,7 @@ instruction_set = INSTRUCTION_SETS[0]
 
 # The enumerators of csrc/kernels.h.
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-_FORMATS = {"e4m3": 0, "e5m2": 1, "int8": 2, "e2m1": 3}
+_FORMATS = {"e4m3": 0, "e5m2": 1, "int8": 2, "e2m1": 3, "int2": 4}
 _STORAGES = {torch.float32: 0, torch.float16: 1, torch.uint8: 2}
 
 
@@ -48,7 +49,13 @@ def bind(tensors: Sequence[Tensor | None], device: torch.device) -> "array[int]"
 def load_table(table: Column, stage: Stage, device: torch.device) -> Kernel:
     table = np.ascontiguousarray(table)
     codec = stage.codec
-    settings = *_format(codec.format), codec.block_size or 0, codec.width, *stage[1:]
+    settings: tuple[object, ...] = (
+        *_format(codec.format),
+        codec.block_size or 0,
+        codec.width,
+        *stage[1:-1],
+    )
+    settings += most_owed(codec.format), stage.differences
     arguments = table.ctypes.data, len(table), settings
 
     def transcode(addresses: "array[int]", scratch: Tensor, seed: int | None) -> None:

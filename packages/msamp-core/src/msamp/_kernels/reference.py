@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from msamp._formats import FLOAT_DTYPES, Codec, block_count
-from msamp._kernels import blocks, moments, segments
+from msamp._formats import FLOAT_DTYPES, INT2, Codec, block_count
+from msamp._kernels import blocks, moments, residuals, segments, two_bits
 from msamp._kernels.blocks import Sum, power_of_two_above, scale_for
 from msamp._kernels.coded import DECODED_CEILING, SCALE_FLOOR, Coded
 from msamp._kernels.moments import Factors, Moment
@@ -33,6 +33,9 @@ from msamp._kernels.segments import (
 
 def encode(values: Tensor, target: Coded, seed: int | None, keep_scales: bool) -> None:
     numbers = values.float()
+    if target.format is INT2:
+        two_bits.encode(numbers, target, seed, values.dtype == torch.float16, fits=False)
+        return
     if not keep_scales:
         numbers, scales = blocks.with_new_scales(
             Sum(numbers), target, values.dtype == torch.float16
@@ -93,7 +96,7 @@ def _rows(segment: list[int], codec: Codec) -> Iterator[list[int]]:
 
 
 def _transcode(segment: list[int], stage: Stage, memory: list[Tensor], seed: int | None) -> None:
-    numel, noise, amax_at, power_of_two, float16 = segment[:SOURCE]
+    numel, noise, amax_at, power_of_two, float16, feeds = segment[:SOURCE]
     source, target, other = (Operand(*segment[at : at + 4]) for at in (SOURCE, TARGET, OTHER))
     format, block_size = stage.codec.format, stage.codec.block_size
 
@@ -125,14 +128,13 @@ def _transcode(segment: list[int], stage: Stage, memory: list[Tensor], seed: int
         if stage.differences and other.type != NONE:
             real = real - values(other)[0].float()
         summed = Sum(real)
-    if target.type == AMAX:
-        amax = view(AMAXES, amax_at, 1, torch.int32)
-        torch.maximum(amax, real.abs().view(torch.int32).max(), out=amax)
-    elif target.type != CODED:
-        values(target).copy_(real)
-    else:
+
+    def encode(summed: Sum, fits: bool) -> Coded:
         codes, scales = payloads(target)
-        coded, numbers = Coded(codes[0], scales[0], format, block_size), real
+        coded, numbers = Coded(codes[0], scales[0], format, block_size), summed.real
+        if format is INT2:
+            two_bits.encode(numbers, coded, advance(seed or 0, noise), bool(float16), fits)
+            return coded
         if block_size is not None:
             numbers, new = blocks.with_new_scales(summed, coded, bool(float16), bool(power_of_two))
         elif source.type == CODED:  # The rows' scales bound their sum, alike on every owner.
@@ -143,9 +145,25 @@ def _transcode(segment: list[int], stage: Stage, memory: list[Tensor], seed: int
             new = power_of_two_above(new * format.max / torch.full_like(new, format.max))
         coded.scales.copy_(new)
         blocks.write_codes(numbers, coded, advance(seed, noise))
-        if stage.feedback:
-            lost, excess = values(other)[0], blocks.sum_rows(coded, 1.0, numel).real - real
-            lost.copy_(lost.float() - excess * stage.feedback)
+        return coded
+
+    if target.type == AMAX:
+        amax = view(AMAXES, amax_at, 1, torch.int32)
+        torch.maximum(amax, real.abs().view(torch.int32).max(), out=amax)
+    elif target.type != CODED:
+        values(target).copy_(real)
+    elif other.type != CODED:
+        encode(summed, stage.differences)
+    else:
+        block = block_size or 128
+        scales = view(other.tensor, other.scales_at, block_count(numel, block), torch.float32)
+        residual = values(other)[0], scales[0], block
+        owed = residuals.owed(real, *residual, residuals.most_owed(format) * feeds)
+        fed = (real + owed).where(real != 0, real) if feeds else real
+        lost = fed - blocks.sum_rows(encode(Sum(fed), fits=True), 1.0, numel).real
+        residuals.store(
+            lost.where(real != 0, owed) if feeds else owed + lost * stage.feedback, *residual
+        )
 
 
 def _average(rows: Tensor, stage: Stage) -> Tensor:

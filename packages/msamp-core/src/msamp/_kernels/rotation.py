@@ -16,11 +16,11 @@ SIGNS_SEED = 0x5EED
 
 def rotate(blocks: Tensor) -> Tensor:
     """Each result is an average of the values, with signs, so nothing can overflow."""
-    return _hadamard(blocks * (_signs(blocks) / blocks.shape[1]))
+    return hadamard(blocks * (_signs(blocks) / blocks.shape[1]))
 
 
 def unrotate(blocks: Tensor) -> Tensor:
-    return _hadamard(blocks) * _signs(blocks)
+    return hadamard(blocks) * _signs(blocks)
 
 
 def _signs(blocks: Tensor) -> Tensor:
@@ -28,7 +28,7 @@ def _signs(blocks: Tensor) -> Tensor:
     return (1 - 2 * negative).float()
 
 
-def _hadamard(blocks: Tensor) -> Tensor:
+def hadamard(blocks: Tensor) -> Tensor:
     """Neighbours first. The order of the steps decides the last bits."""
     for step in range(blocks.shape[1].bit_length() - 1):
         low, high = blocks.unflatten(1, (-1, 2, 1 << step)).unbind(2)

@@ -19,8 +19,13 @@ FORMAT_VERSION = 1
 
 
 def random_bits(seed: int, count: int, device: torch.device) -> Tensor:
-    """Return 32 random bits, as int64, for each of `count` values (the lowbias32 hash)."""
-    bits = (torch.arange(count, device=device) + seed) & MASK
+    """Return 32 random bits, as int64, for each of `count` values."""
+    return hashed(torch.arange(count, device=device) + seed)
+
+
+def hashed(numbers: Tensor) -> Tensor:
+    """The lowbias32 hash."""
+    bits = numbers & MASK
     bits = ((bits ^ (bits >> 16)) * 0x7FEB352D) & MASK
     bits = ((bits ^ (bits >> 15)) * 0x846CA68B) & MASK
     return bits ^ (bits >> 16)
@@ -39,7 +44,7 @@ class Seeds:
 
     def next(self, recipe: Recipe) -> int | None:
         """Return a new seed, or None if the recipe takes none."""
-        if recipe.rounding == "nearest":
+        if not recipe._is_random:
             return None
         self.draws += 1
         return derive(self.draws, "switch")

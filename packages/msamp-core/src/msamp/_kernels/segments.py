@@ -33,8 +33,8 @@ CODED, BYTES, AMAX, NONE = -1, -2, -3, -4
 SCRATCH, AMAXES, FIRST_TENSOR = 0, 1, 2
 """Indices of tensors. The first is given with each launch, and the others with each call."""
 
-NUMEL, NOISE, AMAX_AT, POWER_OF_TWO, FLOAT16 = range(5)
-SOURCE, TARGET, OTHER, COLUMNS = range(5, 21, 4)
+NUMEL, NOISE, AMAX_AT, POWER_OF_TWO, FLOAT16, FEEDS = range(6)
+SOURCE, TARGET, OTHER, COLUMNS = range(6, 22, 4)
 """The columns of a table. Each operand takes four."""
 
 
@@ -56,18 +56,20 @@ def table(
     amax_at: Any = 0,
     power_of_two: Any = False,
     float16: Any = False,
+    feeds: Any = False,
 ) -> Column:
     """Return a table with a row for each segment.
 
     Args:
-        other: Earlier values, or a residual: see `Stage`.
+        other: Earlier values (see `Stage`), or if CODED a residual: see `msamp._kernels.residuals`.
         noise: What is added to the launch's seed for the segment's first value.
         amax_at: Where the largest magnitude of the segment's tensor is, if that has one scale.
         power_of_two: Round new FP8 scales up to powers of two.
         float16: The values end in that dtype, which says when a block is large.
+        feeds: Add the residual before encoding, and replace it with what is lost.
     """
     rows = np.empty((len(numel), COLUMNS), np.int64)
-    columns = numel, noise, amax_at, power_of_two, float16, *source, *target, *other
+    columns = numel, noise, amax_at, power_of_two, float16, feeds, *source, *target, *other
     for index, column in enumerate(columns):
         rows[:, index] = column
     return rows
@@ -86,7 +88,7 @@ class Stage(NamedTuple):
     """The factor on each row of real values, whose sum is then divided by `divisor`."""
     divisor: float = 1.0
     feedback: float = 0.0
-    """Add what encoding loses, times this, to `other`, which is bfloat16."""
+    """Where a segment does not feed, what it loses is added to its residual, times this."""
     differences: bool = False
     """Subtract `other`, if there is one, from real sources. Add decoded values to their target."""
 

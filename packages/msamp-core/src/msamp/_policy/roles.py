@@ -67,6 +67,14 @@ def heads(model: nn.Module) -> set[nn.Module]:
     return {linears[-1]}.intersection(last if is_whole else ())
 
 
+def first_layer(model: nn.Module) -> nn.Module | None:
+    """Return the layer that takes raw features, whose sizes can be far apart. Tokens have none."""
+    layers = (m for m in model.modules() if is_embedding(m) or is_linear(m) or is_a(m, "ConvNd"))
+    first = next(layers, None)
+    in_blocks = (inner for block in _blocks(model) for inner in block.modules())
+    return None if first is None or is_embedding(first) or first in in_blocks else first
+
+
 def routers(model: nn.Module) -> set[nn.Module]:
     """Return what chooses a token's experts. A "gate" without experts beside it is an MLP's."""
     found = [module for module in model.modules() if is_a(module, "Router", "TopKGate")]

@@ -3,6 +3,9 @@
 Gradients are compressed, and so are gathered linear weights and stacks of experts. Other weights
 stay exact. A logit or a routing score is a small difference between large sums, which a rounded
 weight can swamp. And rounding would give all of a norm's gains one value.
+
+Under int2 the gradients of those, and of a first layer, have 8 bits. Their values differ widely
+inside a block, and a rotation's noise would drown the small ones.
 """
 
 import weakref
@@ -13,7 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from msamp._formats import Recipe, check_recipe
+from msamp._formats import INT2, Recipe, check_recipe
 from msamp._policy import patterns, roles
 from msamp._policy.patterns import Patterns
 from msamp._wire import gate
@@ -22,6 +25,7 @@ Users = Sequence[tuple[nn.Module, str]]
 """Each module that holds a parameter, with the name that it has there."""
 
 EXCLUDED, REPLICATED = "excluded", "replicated"
+_HARMED_BY_TWO_BITS = "embedding", "output head", "router", "first layer", "one-dimensional"
 _ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
 
 _announced: weakref.WeakKeyDictionary[nn.Module, dict[str, "Decision"]]
@@ -29,7 +33,10 @@ _announced = weakref.WeakKeyDictionary()
 
 
 class Decision(NamedTuple):
-    """Why a parameter's weight and its gradient stay exact on the wire. None: it is rounded."""
+    """Why a parameter's weight and its gradient stay exact on the wire. None: it is rounded.
+
+    Under int2, a gradient's reason may also be one like "in 8 bits: embedding".
+    """
 
     weight: str | None
     gradient: str | None
@@ -84,14 +91,18 @@ class Rule:
         self._heads, self._routers = roles.heads(model), roles.routers(model)
         named = roles.named_modules(model)
         self._experts = {m for name, m in named if "expert" in name or roles.is_a(m, "Expert")}
-        self._excluded = excluded
+        self._excluded, self._first = excluded, roles.first_layer(model)
 
     def decide(self, users: Users, shape: torch.Size, recipe: Recipe) -> Decision:
         """Judge a parameter whole, however it is cut into shards."""
         if not self._excluded.isdisjoint(users):
             return Decision(EXCLUDED, EXCLUDED)
         small = gate.why_exact(recipe, torch.float32, shape.numel())
-        return Decision(self._why_weight_is_exact(users, shape) or small, small)
+        weight = self._why_weight_is_exact(users, shape)
+        role = "first layer" if self._first in dict(users) else weight
+        if recipe.format == INT2.name and role in _HARMED_BY_TWO_BITS and not small:
+            return Decision(weight, f"{gate.IN_EIGHT_BITS}{role}")
+        return Decision(weight or small, small)
 
     def _why_weight_is_exact(self, users: Users, shape: torch.Size) -> str | None:
         modules, dimensions = {module for module, _ in users}, sum(n > 1 for n in shape)
@@ -114,6 +125,15 @@ class Rule:
         stacked = dimensions == 3 or module in self._experts
         other = "bias" in name or roles.is_a(module, "ConvNd", "Norm", "Parametrization")
         return stacked and not other
+
+
+def parameter_names(model: nn.Module) -> dict[Tensor, str]:
+    """Return a name for each parameter, which is the same under any of torch's wrappers."""
+    return {
+        parameter: f"{prefix}.{name}".removeprefix(".")
+        for prefix, module in roles.named_modules(model)
+        for name, parameter in module.named_parameters(recurse=False)
+    }
 
 
 def users_of(model: nn.Module) -> dict[Tensor, list[tuple[nn.Module, str]]]:

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from msamp._formats import FLOAT_DTYPES, Recipe, check_recipe
+from msamp._formats import FLOAT_DTYPES, FORMATS, Recipe, check_recipe
 from msamp._kernels.seeds import Seeds
 from msamp._policy import patterns
-from msamp._policy.rule import Decision, Rule, Users
+from msamp._policy.rule import Decision, Rule, Users, parameter_names
+from msamp._wire import gate
+from msamp._wire.feedback import Residuals
 
 _MARK = "_msamp_switch"
 OUTSIDE = "outside the model"
@@ -41,6 +43,7 @@ class Switch:
     warned_of: str | None = None
     serial: int = field(default_factory=lambda: next(serials))
     seeds: Seeds = field(default_factory=Seeds)
+    residuals: Residuals = field(default_factory=Residuals)
 
     def __post_init__(self) -> None:
         check_recipe(self.recipe)
@@ -49,7 +52,24 @@ class Switch:
                 raise TypeError(f"{name} must be True or False, but got {flag!r}")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"seeds": Seeds(state.pop("draws", None) or 0)}, **state)
+        vars(self).update(
+            {"seeds": Seeds(state.pop("draws", None) or 0), "residuals": Residuals()}, **state
+        )
+
+    def feeds(self, name: str) -> bool:
+        """Return whether the parameter of that name has error feedback."""
+        asked = self.recipe.error_feedback
+        return name in self.residuals.chosen if asked is None else asked
+
+    def see_optimizer(self, model: nn.Module, optimizer: Any) -> None:
+        """Muon gives each direction the same step, also those that hold only rounding noise."""
+        if self.recipe.error_feedback is None and FORMATS[self.recipe.format].code_bits < 8:
+            is_muon = any("Muon" in kind.__name__ for kind in type(optimizer).__mro__)
+            groups = (g for g in optimizer.param_groups if g.get("use_muon", is_muon))
+            own = {parameter for group in groups for parameter in group["params"]}
+            self.residuals.chosen |= {
+                name for p, name in parameter_names(model).items() if p in own
+            }
 
     def replaces(self, other: "Switch | None") -> bool:
         return other is None or (other.yields, self.serial) > (self.yields, other.serial)
@@ -76,7 +96,7 @@ class Switch:
         """Warn if these decisions leave all of a model that trains exact."""
         reasons = {reason for decision in decisions for reason in decision}
         dtypes = {p.dtype for p in model.parameters() if p.requires_grad}
-        if dtypes and None not in reasons:
+        if dtypes and None not in reasons and not any(map(gate.is_eight_bits, reasons)):
             self.warn(f"every parameter stays exact ({', '.join(sorted(map(str, reasons)))})")
         elif dtypes and dtypes.isdisjoint(FLOAT_DTYPES):
             self.warn(f"its parameters are {' and '.join(sorted(map(str, dtypes)))}")

@@ -16,6 +16,9 @@ from msamp.ddp import _wrappers
 if TYPE_CHECKING:
     from torch.distributed.pipelining import PipelineStage
 
+FORMAT_VERSION = 2
+"""Format 1 had no residuals."""
+
 OTHER_SWITCHES = {
     "deepspeed.runtime": "a DeepSpeed model: install msamp-deepspeed, and add "
     '"msamp": {"enabled": true, "opt_level": "O1"} to its config',
@@ -42,12 +45,20 @@ class Handle:
         rest_all()
 
     def state_dict(self) -> dict[str, Any]:
-        """Return what stochastic rounding needs to resume to the bit. All ranks have the same."""
-        return self._switch.seeds.state_dict()
+        """Return what a run needs to resume to the bit. Residuals are each rank's own."""
+        switch = self._switch
+        return {
+            "version": FORMAT_VERSION,
+            "draws": switch.seeds.draws,
+        } | switch.residuals.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue from `state_dict()`."""
-        self._switch.seeds.load_state_dict(state)
+        """Continue from `state_dict()`. Residuals that are missing or do not fit start at zero."""
+        if (version := state.get("version")) not in (1, FORMAT_VERSION):
+            raise ValueError(f"a handle reads format 1 or {FORMAT_VERSION}, but got {version!r}")
+        draws = int(state["draws"])
+        self._switch.residuals.load_state_dict(state)
+        self._switch.seeds.draws = draws
 
 
 def enable(
@@ -105,6 +116,8 @@ def put_on(model: nn.Module, switch: Switch) -> watch.Watch:
         switch.excluded |= earlier.excluded if earlier.yields else set()
     if (replaced := switch_of(watch.unwrapped(model))) is not None:
         switch.seeds, switch.warned_of = replaced.seeds, replaced.warned_of
+        if switch.recipe == replaced.recipe:
+            switch.residuals = replaced.residuals
     return watch.start(model, switch)
 
 

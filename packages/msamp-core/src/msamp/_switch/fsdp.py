@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 
-from msamp._formats import Recipe
+from msamp._formats import Recipe, refuse_feedback
 from msamp._policy.patterns import Patterns
 from msamp._policy.switch import Switch
 from msamp._switch.enable import checked_switch, put_on
@@ -61,6 +61,7 @@ class FP8FullyShardedDataParallel(FullyShardedDataParallel):
     ) -> None:
         switch = Switch(recipe, patterns=exclude_traffic, keeps_inner=True)
         checked_switch("FP8FullyShardedDataParallel", module, switch)
+        refuse_feedback("FSDP1", recipe)
         if any(unit.is_hooked_by_user for unit in flat_units(module)):
             raise ValueError(
                 "FP8FullyShardedDataParallel reduces the gradients itself, but an FSDP unit inside "

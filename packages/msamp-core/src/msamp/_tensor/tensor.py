@@ -11,6 +11,7 @@ from torch import Tensor
 from msamp._formats import (
     FLOAT_DTYPES,
     FORMATS,
+    INT2,
     Dtypes,
     QType,
     Recipe,
@@ -18,6 +19,7 @@ from msamp._formats import (
     check_recipe,
     code_bytes,
     refuse_block_format,
+    refuse_feedback,
 )
 from msamp._kernels import codec
 from msamp._kernels.coded import Coded
@@ -233,6 +235,9 @@ def quantize(
     `out`, an earlier result for the same shape and recipe, is overwritten and returned.
     """
     check_recipe(recipe)
+    refuse_feedback("quantize", recipe)
+    if recipe.format == INT2.name:
+        raise ValueError('quantize cannot take "int2", which is for gradients on the wire')
     real = _flat_real("quantize", x)
     qtype = QType(recipe.format)
     if out is None:

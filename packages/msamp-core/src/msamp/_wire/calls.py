@@ -5,7 +5,7 @@ Nothing here grows with the number of ranks.
 """
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from msamp._formats import Recipe
 from msamp._kernels import backends
 from msamp._wire import agreement, gate
 from msamp._wire.carry import Carry
+from msamp._wire.feedback import Feedback
 from msamp._wire.guards import labelled
 from msamp._wire.planning import layouts, reducers
 from msamp._wire.planning.cuts import WHOLE, Cut
@@ -45,6 +46,7 @@ class Call(NamedTuple):
     """Why it goes through stock's collective at the moment, whatever its group."""
     width: int = 0
     """The length of a row, which no block crosses. Zero: the tensors are flat."""
+    feedback: Feedback | None = None
 
 
 class GroupProxy:
@@ -87,11 +89,10 @@ def all_reduce(
     """
     check_tensors(call.name, tensors)
     name = operator(op, () if reducer else tensors)
-    residuals: Mapping[int, Tensor] = carry.residuals if carry else {}
-    arguments = _or_whole(cuts, tensors), True, dst in (None, call.group.rank()), tuple(residuals)
+    arguments = _or_whole(cuts, tensors), True, dst in (None, call.group.rank())
     request = Request("all_reduce", layouts.in_place, arguments, name, dst, reducer=reducer)
     results = list(tensors) if results is None else results
-    return run(call, request, [*tensors, *residuals.values()], results, carry)
+    return run(call, request, tensors, results, carry)
 
 
 def broadcast(
@@ -99,7 +100,7 @@ def broadcast(
 ) -> Work | None:
     """Copy the tensors of group rank `src` to all ranks, itself included."""
     check_tensors(call.name, tensors)
-    arguments = _or_whole(cuts, tensors), src == call.group.rank(), True, ()
+    arguments = _or_whole(cuts, tensors), src == call.group.rank(), True
     request = Request("broadcast", layouts.in_place, arguments, root=src)
     return run(call, request, tensors, list(tensors))
 
@@ -198,9 +199,10 @@ def run(
             channel = channel_for(call.group, devices.pop())
             plan = _plan(call, request, tensors, channel)
             seed = None
-            if call.recipe.rounding == "stochastic":
+            if call.recipe._is_random:
                 seed = channel.seeds.next(call.recipe) if call.seed is None else call.seed
             job = Job(call.group, channel, plan, tensors, work, call.kind, seed, carry)
+            job.feedback = call.feedback
             for index in plan.written.intersection(job.originals):
                 check_writable(call.name, job.originals[index])
             job.temporaries += held
@@ -244,8 +246,10 @@ def _plan(call: Call, request: Request, tensors: Sequence[Tensor], channel: Chan
 
 def _check_capture(call: Call, plan: Plan, device: torch.device) -> None:
     """A graph can hold a call whose tables are on the device already, and which takes no seed."""
-    if call.recipe.rounding == "stochastic" and plan.layout.pieces.are_rounded.any():
-        backends.refuse_capture(call.name, device, "the seed of its stochastic rounding")
+    if call.recipe._is_random and plan.layout.pieces.are_rounded.any():
+        backends.refuse_capture(
+            call.name, device, "the seed of its stochastic rounding or rotation"
+        )
     if plan.chunks is None and not plan.is_dense:
         remedy = "Make the same call once before the capture"
         raise RuntimeError(

@@ -19,6 +19,14 @@ IN_DOMAIN, MORE_THAN_STOCK = "inside a fast domain", "more bytes than stock"
 
 TOO_FEW, SHORT_ROWS, VECTOR = "below min_numel", "short rows", "one-dimensional"
 
+IN_EIGHT_BITS = "in 8 bits: "
+"""A reason that starts so is one for the default format in place of int2, and not for exactness."""
+EIGHT_BITS = Codec.of(Recipe(), 1)
+
+
+def is_eight_bits(reason: str | None) -> bool:
+    return reason is not None and reason.startswith(IN_EIGHT_BITS)
+
 
 @dataclass(frozen=True)
 class Exact(Recipe):

@@ -1,5 +1,6 @@
 """The communication hook and its state."""
 
+import functools
 import warnings
 import weakref
 from typing import Any
@@ -9,10 +10,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.futures import Future
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
 
 from msamp import _stats
-from msamp._formats import Recipe, check_recipe
+from msamp._formats import INT2, Recipe, check_recipe
 from msamp._kernels.seeds import Seeds
 from msamp._policy import patterns, rule
 from msamp._policy.exact import suspended
@@ -20,13 +23,14 @@ from msamp._policy.switch import Switch
 from msamp._wire import calls, gate
 from msamp._wire.calls import real_group
 from msamp._wire.carry import Carry
-from msamp._wire.feedback import Residuals
+from msamp._wire.feedback import Feedback, Residuals
 from msamp._wire.guards import is_in_backward, outside_compiler
 from msamp._wire.planning.cuts import Cut, Span
 from msamp._wire.running.channel import channel_for
 from msamp._wire.running_sums import Agreement, BucketSums
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""In format 1 a residual was bfloat16, and had all of its parameter's values."""
 
 NEEDS_BUCKETS = (
     'optimize_ddp="python_reducer" has no buckets to compress: set torch._dynamo.config.'
@@ -40,8 +44,7 @@ class FP8HookState:
     Args:
         process_group: The group that DDP was given. None: the default one.
         recipe: How to round. `min_numel` applies to each parameter.
-        error_feedback: Add what rounding lost to the next step's gradient. It costs 4 bytes a
-            parameter.
+        error_feedback: True is the same as in the recipe.
         model, exclude_traffic: Names or patterns of that model's parameters or modules whose
             gradients stay exact.
     """
@@ -67,14 +70,27 @@ class FP8HookState:
         self._agreement: Agreement | None = None
         self.process_group = process_group
         self.recipe = recipe
-        self.error_feedback = error_feedback
+        self.error_feedback = error_feedback or bool(recipe.error_feedback)
         self._step = 0
         self._residuals = Residuals()
+        self._owed: dict[int, Tensor] = {}
+        """Residuals in format 1, until each has been added to a gradient."""
+        self._names: dict[Tensor, str] = {}
+        self._in_eight_bits: dict[Tensor, str] = {}
+        self._search: RemovableHandle | None = None
+        if model is not None:
+            self._follow(model)
+        elif recipe.format == INT2.name:
+            self._search = register_module_forward_pre_hook(
+                functools.partial(_look_for, weakref.ref(self))
+            )
+            weakref.finalize(self, self._search.remove)
         # DDP regroups its buckets after the first step, and again after a resume. But it always
         # shows the parameters in the same order the first time, so that order names them.
         self._indices: dict[int, int] = {}
         self._last_bucket: int | None = None
-        self._unpickled_from: tuple[int, int] | None = None
+        self._owed_by: tuple[int, int] | None = None
+        """The rank that saved `_owed`, and the number of ranks."""
         # Set if a switch has made this state, and not the user.
         self._switch: Switch | None = None
         self._ddp: weakref.ref[Any] | None = None
@@ -83,24 +99,21 @@ class FP8HookState:
 
     def state_dict(self) -> dict[str, Any]:
         """Return what a resumed run needs. With error feedback, each rank has to save its own."""
-        self._residuals.settle()
-        residuals = _copied(self._residuals.values)
+        owed = {"owed": _copied(self._owed), "rank": self._owed_by}
         return {
             "version": FORMAT_VERSION,
             "step": self._step,
-            "residuals": residuals,
-            "norms": _copied(self._residuals.norms),
-            "rank": self._rank() if residuals else None,
+            **owed,
+            **self._residuals.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Continue from `state_dict()`."""
+        """Continue from `state_dict()`. Another rank's residuals start at zero."""
         _check_version(state)
         if state["residuals"] and not self.error_feedback:
             raise ValueError(
                 "the saved state has residuals: make the FP8HookState with error_feedback=True"
             )
-        self._check_rank(state["rank"])
         self._restore(state)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -128,7 +141,6 @@ class FP8HookState:
         FP8HookState.__init__(self, None, Recipe(**state["recipe"]), state["error_feedback"])
         self._restore(state)
         self._excluded_indices = set(state.get("excluded", ()))
-        self._unpickled_from = state["rank"]  # Checked at the first step: it needs a group.
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> "FP8HookState":
         wrappers = any(isinstance(each, DistributedDataParallel) for each in memo.values())
@@ -151,17 +163,38 @@ class FP8HookState:
         excluded = parameter in self._excluded or index in self._excluded_indices
         if excluded:
             return rule.EXCLUDED
-        return gate.why_exact(self.recipe, parameter.dtype, parameter.numel(), ranks=ranks)
+        exact = gate.why_exact(self.recipe, parameter.dtype, parameter.numel(), ranks=ranks)
+        return exact or self._in_eight_bits.get(parameter)
+
+    def _follow(self, model: nn.Module) -> None:
+        """Learn the roles of a model's parameters. They matter only to int2."""
+        if self._search is not None:
+            self._search.remove()
+        decisions = rule.decide(model, self.recipe) if self.recipe.format == INT2.name else {}
+        reasons = ((parameter, each.gradient or "") for parameter, each in decisions.items())
+        self._in_eight_bits = {p: reason for p, reason in reasons if gate.is_eight_bits(reason)}
+
+    def _residual_of(self, parameter: Tensor, index: int) -> str | None:
+        """Return its name, if the parameter has one."""
+        if self._switch is None:
+            return str(index) if self.error_feedback else None
+        name = self._names.get(parameter, str(index))
+        return name if self._switch.feeds(name) else None
+
+    def _pay_what_is_owed(self, gradient: Tensor, index: int) -> None:
+        owed = self._owed.pop(index)
+        if tuple(self._owed_by or ()) == self._rank() and owed.shape == gradient.shape:
+            gradient.add_(owed.to(gradient.device))
 
     def _see_bucket(self, index: int) -> None:
         """Start a step where the buckets' indices start over. DDP may skip any, the first too."""
         if self._last_bucket is None or index <= self._last_bucket:
-            self._check_rank(self._unpickled_from)
             self._step += 1
+            if self._search is not None:
+                self._search.remove()
             self._agreement = None
-            self._residuals.settle()
             seeds = Seeds(self._step - 1) if self._switch is None else self._switch.seeds
-            self._seed = seeds.next(self.recipe) if self.recipe.rounding == "stochastic" else None
+            self._seed = seeds.next(self.recipe) if self.recipe._is_random else None
             self._join_factor = self._count_ranks_with_batches()
         self._last_bucket = index
 
@@ -175,16 +208,11 @@ class FP8HookState:
         factor: Tensor = ddp.process_group.size() / count
         return factor
 
-    def _check_rank(self, saved: tuple[int, int] | None) -> None:
-        if saved is not None and tuple(saved) != self._rank():
-            raise ValueError(
-                f"residuals belong to one rank: these are from (rank, ranks) = {saved}, but this "
-                f"is {self._rank()}. Save a state on each rank, or resume with a new one"
-            )
-
     def _restore(self, state: dict[str, Any]) -> None:
-        self._step, self._last_bucket = state["step"], None
-        self._residuals = Residuals(_copied(state["residuals"]), _copied(state.get("norms", {})))
+        is_old = state["version"] == 1
+        self._step, self._last_bucket, self._owed_by = state["step"], None, state["rank"]
+        self._owed = _copied(state["residuals" if is_old else "owed"])
+        self._residuals.load_state_dict({} if is_old else state)
 
     def _rank(self) -> tuple[int, int]:
         return dist.get_rank(self.process_group), dist.get_world_size(self.process_group)
@@ -222,29 +250,34 @@ def _average(state: FP8HookState, bucket: dist.GradBucket, buffer: Tensor) -> Fu
         state._switch.check_group(links_off)
     if state._agreement is None and not (off or links_off):
         state._agreement = state._running_sums.agree(group, buffer.device)
-    feedback = state._residuals if state.error_feedback else None
-    carry, spans, start = Carry(buffer, state._agreement, feedback, state._join_factor), [], 0
-    for place, parameter in enumerate(parameters):
+    carry, spans, fed, start = Carry(buffer, state._agreement, state._join_factor), [], [], 0
+    for parameter in parameters:
         index = known.setdefault(id(parameter), len(known))
         # DDP holds a complex gradient as pairs of real values.
         numel = parameter.numel() * (1 + (parameter.is_complex() and not buffer.is_complex()))
         why = state._why_exact(parameter, group.size())
+        is_rounded = not links_off and (not why or gate.is_eight_bits(why))
+        state._running_sums.follow(parameter, is_rounded)
+        if (
+            (running_sum := state._running_sums.take(parameter)) is not None
+            and is_rounded
+            and not off
+        ):
+            carry.running_sums.append((buffer[start : start + numel], running_sum))
+        if index in state._owed and not off:
+            state._pay_what_is_owed(buffer[start : start + numel], index)
+        if residual := state._residual_of(parameter, index):
+            fed.append(residual)
         # Without their indices, buckets of equal layers share a plan.
-        spans.append(Span(start, numel, why, noise=0 if state._seed is None else index))
-        state._running_sums.follow(parameter, not (why or links_off))
-        running_sum = state._running_sums.take(parameter)
-        if not (why or links_off or off) and (feedback or running_sum is not None):
-            gradient = buffer[start : start + numel]
-            if running_sum is not None:
-                carry.running_sums.append((gradient, running_sum))
-            if feedback:
-                carry.fed[index], carry.residuals[place] = (
-                    gradient,
-                    feedback.prepare(index, gradient),
-                )
+        noise = 0 if state._seed is None else index
+        spans.append(Span(start, numel, why, noise=noise, has_residual=bool(residual)))
         start += numel
-    call = calls.Call("ddp", group, state.recipe, "ddp", True, state._seed, off=off)
-    carries = carry.running_sums or feedback or carry.factor is not None
+    residuals = state._residuals if state._switch is None else state._switch.residuals
+    feedback = Feedback(residuals, fed) if fed else None
+    call = calls.Call(
+        "ddp", group, state.recipe, "ddp", True, state._seed, off=off, feedback=feedback
+    )
+    carries = carry.running_sums or carry.factor is not None
     cuts = [Cut(tuple(spans))]
     work = calls.all_reduce(
         call, [buffer], dist.ReduceOp.AVG, cuts, carry=carry if carries else None
@@ -253,13 +286,20 @@ def _average(state: FP8HookState, bucket: dist.GradBucket, buffer: Tensor) -> Fu
     return work.get_future()
 
 
+def _look_for(known: "weakref.ref[FP8HookState]", module: nn.Module, args: object) -> None:
+    """A hook is not told its model, so one that needs it waits for its wrapper's first forward."""
+    for _, state in () if torch.compiler.is_compiling() else vars(module).get("_comm_hooks", ()):
+        if state is not None and state is known():
+            state._follow(module)
+
+
 def _copied(tensors: dict[int, Tensor]) -> dict[int, Tensor]:
     return {index: tensor.clone() for index, tensor in tensors.items()}
 
 
 def _check_version(state: dict[str, Any]) -> None:
-    if (version := state.get("version")) != FORMAT_VERSION:
-        raise ValueError(f"FP8HookState reads format {FORMAT_VERSION}, but got {version!r}")
+    if (version := state.get("version")) not in (1, FORMAT_VERSION):
+        raise ValueError(f"FP8HookState reads format 1 or {FORMAT_VERSION}, but got {version!r}")
 
 
 def _average_sparse(gradient: Tensor, group: ProcessGroup) -> Future[Tensor]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from msamp._formats import Recipe, check_recipe
+from msamp._formats import Recipe, check_recipe, refuse_feedback
 from msamp._policy import exact
 from msamp._wire.calls import Call, GroupProxy, real_group
 
@@ -23,6 +23,7 @@ def make_call(
     of_activations: bool = False,
 ) -> Call:
     check_recipe(recipe)
+    refuse_feedback(name, recipe)
     call = Call(name, real_group(group), recipe, kind or name, async_op, seed, of_activations)
     if isinstance(group, GroupProxy):
         off = exact.of_caller(group) or (group.exact_if and group.exact_if())

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp, Work, device_mesh
 
 from msamp import _stats
-from msamp._formats import Recipe, check_recipe
+from msamp._formats import Recipe, check_recipe, refuse_feedback
 from msamp._wire import calls, gate
 from msamp._wire.calls import Call, GroupProxy, check_tensors, real_group
 from msamp._wire.guards import outside_compiler
@@ -48,6 +48,7 @@ class FP8Group(GroupProxy):
         self, group: ProcessGroup | None, recipe: Recipe = Recipe(), *, kind: str | None = None
     ) -> None:
         check_recipe(recipe)
+        refuse_feedback("FP8Group", recipe)
         self._group, self.recipe, self._kind = real_group(group), recipe, kind
         self._backend_is_coalescing = False
 
@@ -270,8 +271,9 @@ class RowGroup(FP8Group):
         kind: str,
         widths: Collection[int] | None = None,
     ) -> None:
-        super().__init__(group, recipe, kind=kind)
-        self.recipe, self._widths = recipe.for_forward(), widths
+        check_recipe(recipe)
+        super().__init__(group, recipe.for_forward(), kind=kind)
+        self._widths = widths
 
     def _call(self, name: str, *tensors: Tensor) -> Call:
         call = super()._call(name)

@@ -14,6 +14,7 @@ from msamp._formats import (
     Codec,
     Recipe,
     block_count,
+    refuse_feedback,
 )
 from msamp._kernels import codec
 from msamp._kernels.blocks import power_of_two_above
@@ -258,6 +259,7 @@ def switch_on(root: nn.Module, model: nn.Module, switch: Switch) -> bool:
     """Apply `switch` to the units of `model` that are in `root`. Return whether it has any."""
     units = _units(root, model)
     if new := [unit for unit in units if switch.replaces(_switch_of(unit))]:
+        refuse_feedback("FSDP1", switch.recipe)
         decide, evaluation = switch.rule(model), _evaluation(model, units)
         for unit in new:
             earlier = _switch_of(unit)

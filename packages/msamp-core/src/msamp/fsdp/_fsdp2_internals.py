@@ -93,6 +93,8 @@ class ShardedParameter:
             (info.module, info.param_name),
             *zip(info.shared_modules, info.shared_param_names, strict=True),
         ]
+        self.name = ""
+        """In the model that is switched on."""
         self.shape: torch.Size = param._orig_size
         self.shard_numel: int = param.padded_sharded_param_size.numel()
         self.has_own_gather = hasattr(param._sharded_local_tensor, "fsdp_pre_all_gather")

@@ -9,10 +9,13 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup, ReduceOp, Work
 
 from msamp._formats import FLOAT_DTYPES, Codec
+from msamp._policy import roles
 from msamp._policy.evaluation import Evaluation
 from msamp._policy.rule import Decision, announce_for
 from msamp._policy.switch import Decide, Switch
 from msamp._wire import calls
+from msamp._wire.calls import Call
+from msamp._wire.feedback import Feedback
 from msamp._wire.gate import SWITCHED_OFF
 from msamp._wire.guards import is_in_backward, outside_compiler
 from msamp._wire.planning.cuts import Cut, Span
@@ -36,7 +39,11 @@ def switch_on(root: nn.Module, model: nn.Module, switch: Switch) -> bool:
     if new := [unit for unit in ours if switch.replaces(unit.switch)]:
         decide, evaluation = switch.rule(model), Evaluation(model)
         late = LateGradients()
+        prefixes = {module: name for name, module in roles.named_modules(model)}
         for unit in new:
+            for parameter in unit.parameters:
+                module, name = parameter.users[-1]
+                parameter.name = f"{prefixes.get(module, '')}.{name}".removeprefix(".")
             with unit.restored():
                 _convert(unit, switch, decide, evaluation, late)
         switch.check(model, (each for unit in ours for each in unit.decisions.values()))
@@ -193,7 +200,7 @@ class _AllGather(_Collective):
 class _ReduceScatter(_Collective):
     def __init__(self, unit: ShardedUnit, switch: Switch, late: LateGradients) -> None:
         super().__init__(unit, switch)
-        self._late, unit.finish_reductions = late, late.finish
+        self._switch, self._late, unit.finish_reductions = switch, late, late.finish
 
     @outside_compiler
     def __call__(
@@ -207,6 +214,7 @@ class _ReduceScatter(_Collective):
         cut = Cut(self._spans(output_tensor), output_tensor.numel(), in_every_shard=True)
         divides = calls.operator(op) == "PREMUL_SUM"  # After set_gradient_divide_factor.
         call = self._calls.gradients(group, self._unit.why_suspended(), self._unit.has_replicas)
+        call = self._with_feedback(call)
         # FSDP divides no result of AVG.
         may_be_late = calls.operator(op) == "AVG" and self._unit.only_stores_gradients
         if may_be_late and is_in_backward() and not _has_streams(group, output_tensor):
@@ -223,13 +231,18 @@ class _ReduceScatter(_Collective):
 
     @outside_compiler
     def among_replicas(self, shard: Tensor, op: Any, group: ProcessGroup) -> None:
-        call = self._calls.replicas(group, self._unit.why_suspended())
+        call = self._with_feedback(self._calls.replicas(group, self._unit.why_suspended()))
         calls.all_reduce(call, [shard], op, [Cut(self._spans(shard))])
+
+    def _with_feedback(self, call: Call) -> Call:
+        fed = [f"{p.name} {call.kind}" for p in self._unit.reduced if self._switch.feeds(p.name)]
+        return call._replace(feedback=Feedback(self._switch.residuals, fed)) if fed else call
 
     def _spans(self, shard: Tensor) -> tuple[Span, ...]:
         spans, start = [], 0
         for parameter in self._unit.reduced:
-            spans.append(Span(start, parameter.shard_numel, self._decisions[parameter].gradient))
+            why, feeds = self._decisions[parameter].gradient, self._switch.feeds(parameter.name)
+            spans.append(Span(start, parameter.shard_numel, why, has_residual=feeds))
             start += parameter.shard_numel
         if start != len(shard):
             raise RuntimeError(

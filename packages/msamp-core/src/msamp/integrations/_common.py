@@ -1,9 +1,13 @@
 """What the callbacks share."""
 
 import dataclasses
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from torch import nn
 
 from msamp._formats import Recipe
@@ -51,4 +55,20 @@ class Switching:
             self.handle.load_state_dict(saved)
 
     def _saved(self) -> dict[str, Any]:
-        return {} if self.handle is None else self.handle.state_dict()
+        """Return what all ranks share, which the trainer saves from one of them."""
+        return {} if self.handle is None else self.handle._switch.seeds.state_dict()
+
+    def _save_own(self, folder: str | os.PathLike[str]) -> None:
+        """Write what only this rank has, if anything. Gathering it would flood one host."""
+        if self.handle is not None and (state := self.handle.state_dict())["residuals"]:
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            torch.save(state, _own_file(folder))
+
+    def _load_own(self, folder: str | os.PathLike[str] | None) -> None:
+        if self.handle is not None and folder and _own_file(folder).exists():
+            self.handle.load_state_dict(torch.load(_own_file(folder), weights_only=True))
+
+
+def _own_file(folder: str | os.PathLike[str]) -> Path:
+    rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    return Path(folder) / f"msamp_rank_{rank}_of_{ranks}.pt"

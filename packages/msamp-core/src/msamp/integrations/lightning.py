@@ -1,6 +1,7 @@
 """For Lightning's Trainer. It needs `msamp-core[lightning]`."""
 
 import contextlib
+import shutil
 from typing import Any
 
 from lightning.pytorch import Callback
@@ -15,8 +16,8 @@ __all__ = ["FP8Callback"]
 class FP8Callback(Switching, Callback):
     """Compresses a Trainer's traffic. It takes the options of `msamp.enable`.
 
-    Validation, tests and predictions are exact. `msamp.stats()` goes to the loggers, and the state
-    of stochastic rounding to the checkpoints.
+    Validation, tests and predictions are exact. `msamp.stats()` goes to the loggers, and the
+    handle's state to the checkpoints. Residuals go in a folder beside each.
     """
 
     _loaded: dict[str, Any] | None = None
@@ -25,7 +26,24 @@ class FP8Callback(Switching, Callback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         """By now the model is wrapped, and every kind of checkpoint has been loaded."""
         self._switch_on(trainer.strategy.model, self._loaded)
-        self._loaded = None
+        if self._loaded and trainer.ckpt_path:
+            self._load_own(_beside(trainer.ckpt_path))
+        self._loaded, strategy = None, trainer.strategy
+        save, remove = strategy.save_checkpoint, strategy.remove_checkpoint
+
+        # No hook of a callback's is told a checkpoint's path.
+        def save_checkpoint(checkpoint: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
+            save(checkpoint, filepath, *args, **kwargs)
+            self._save_own(_beside(filepath))
+
+        def remove_checkpoint(filepath: Any) -> None:
+            remove(filepath)
+            shutil.rmtree(_beside(filepath), ignore_errors=True)
+
+        if "save_checkpoint" not in vars(strategy):
+            vars(strategy).update(
+                save_checkpoint=save_checkpoint, remove_checkpoint=remove_checkpoint
+            )
 
     def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
         stepped = not trainer.fit_loop._should_accumulate()
@@ -50,3 +68,7 @@ class FP8Callback(Switching, Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._loaded = state_dict
+
+
+def _beside(checkpoint: object) -> str:
+    return f"{str(checkpoint).rstrip('/')}.msamp"

@@ -1,8 +1,10 @@
 """For Hugging Face's Trainer, and TRL's trainers. It needs `msamp-core[transformers]`."""
 
 import sys
+import traceback
 import warnings
-from types import FrameType
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -23,8 +25,8 @@ _REFERENCES = "ref_model", "ref_policy"
 class FP8Callback(Switching, TrainerCallback, ExportableState):
     """Compresses a Trainer's traffic. It takes the options of `msamp.enable`.
 
-    Evaluation is exact. `msamp.stats()` is added to the training logs, and the state of stochastic
-    rounding to the checkpoints.
+    Evaluation is exact. `msamp.stats()` is added to the training logs, and the handle's
+    state to the checkpoints.
     """
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -41,9 +43,16 @@ class FP8Callback(Switching, TrainerCallback, ExportableState):
             self._say_that_weights_stay_exact(model)
         else:
             self._switch_on(model, saved)
+        if state.global_step:
+            self._load_own(
+                next(filter(None, _locals_of_the_trainer("resume_from_checkpoint")), None)
+            )
         if trainer is not None:  # Loggers come first by default, and would miss the figures.
             handler = trainer.callback_handler
             handler.callbacks = sorted(handler.callbacks, key=lambda each: each is not self)
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._save_own(Path(args.output_dir) / f"checkpoint-{state.global_step}")
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
         if logs and "loss" in logs:
@@ -74,8 +83,11 @@ class FP8Callback(Switching, TrainerCallback, ExportableState):
 
 
 def _calling_trainer() -> Any:
-    """A callback is given neither its Trainer nor the wrapped model."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and not isinstance(frame.f_locals.get("self"), Trainer):
-        frame = frame.f_back
-    return frame and frame.f_locals["self"]
+    return next(_locals_of_the_trainer("self"), None)
+
+
+def _locals_of_the_trainer(name: str) -> Iterator[Any]:
+    """A callback is given neither its Trainer, nor the wrapped model, nor the checkpoint's path."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if isinstance(frame.f_locals.get("self"), Trainer):
+            yield frame.f_locals.get(name)

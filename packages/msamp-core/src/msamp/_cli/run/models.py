@@ -52,6 +52,7 @@ class Models:
             old = self.switches[model]
             self.switches[model] = Switch(old.recipe, True, old.weights, old.patterns, old.excluded)
             self.switches[model].seeds, self.switches[model].warns = old.seeds, False
+            self.switches[model].residuals = old.residuals
             put_on(model, self.switches[model])
         else:
             Handle(model).disable()

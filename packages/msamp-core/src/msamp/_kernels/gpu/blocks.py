@@ -1,6 +1,6 @@
 """From real values to codes and back, on a tile with a row for each block.
 
-`msamp._kernels.blocks` has the definition. A format is known by its mantissa's bits.
+`msamp._kernels.blocks` has the definition.
 """
 
 from typing import Any
@@ -10,31 +10,32 @@ import triton.language as tl
 
 from msamp._formats import FORMATS
 from msamp._kernels import coded
+from msamp._kernels.gpu import two_bits
 from msamp._kernels.gpu.numerics import (
     INFINITY_BITS,
     MAGNITUDE_BITS,
-    NAN_BITS,
     NAN_CODE,
     bits,
     bits_of,
+    block_amaxes,
     floats,
+    is_moderate,
     load,
     load_real,
     magnitude_code,
+    reciprocal,
+    scale_for,
     widen,
 )
 from msamp._kernels.gpu.rotation import rotate, unrotate
 
 INT8 = tl.constexpr(FORMATS["int8"].mantissa_bits)
 E2M1 = tl.constexpr(FORMATS["e2m1"].mantissa_bits)
-CEILING_BITS = tl.constexpr(bits_of(coded.DECODED_CEILING))
-FLOOR_BITS = tl.constexpr(bits_of(coded.SCALE_FLOOR))
+INT2 = tl.constexpr(FORMATS["int2"].mantissa_bits)
 _E5M2_MAX_BITS = tl.constexpr(bits_of(FORMATS["e5m2"].max))
 _E4M3_SPAN, _ROTATED_SPAN = tl.constexpr(coded.E4M3_SPAN), tl.constexpr(coded.ROTATED_SPAN)
 _TAPERED_MAX_BITS = tl.constexpr(bits_of(coded.TAPERED_MAX))
 _TAPERED_SHIFT = tl.constexpr(coded.TAPERED_SHIFT)
-_LARGE = tl.constexpr(bits_of(coded.LARGE))
-_LARGE_FLOAT16 = tl.constexpr(bits_of(coded.LARGE_FLOAT16))
 
 
 @triton.jit
@@ -47,38 +48,34 @@ def sum_rows(
     weight: tl.tensor,
     mask: tl.tensor,
     scale_mask: tl.tensor,
-    MANTISSA_BITS: tl.constexpr,
-    KEEPS_SMALL: tl.constexpr,
+    T: tl.constexpr,
 ) -> Any:
     """Return the real sum. For int8 also the rotated rows' sum, and where there are no others."""
     scale = load_real(scales, scale_mask)
-    total = _numbers(load(codes, mask), scale, MANTISSA_BITS, KEEPS_SMALL) * (scale * weight)
+    total = _term(load(codes, mask), scale, weight, T)
     rotated, rotated_rows = total, (scale < 0).to(tl.int32)
-    if MANTISSA_BITS == INT8:
+    if T.MANTISSA_BITS == INT8:
         nothing = floats(tl.full(total.shape, -(1 << 31), tl.int32))  # Adding -0.0 changes no bit.
         rotated, total = tl.where(scale < 0, total, nothing), tl.where(scale < 0, nothing, total)
     for index in range(1, ROWS):
         row = tl.full((), index, tl.int64)
         scale = load_real(scales + row * scales_stride, scale_mask)
-        term = _numbers(load(codes + row * codes_stride, mask), scale, MANTISSA_BITS, KEEPS_SMALL)
-        term *= scale * weight
-        if MANTISSA_BITS == INT8:
+        term = _term(load(codes + row * codes_stride, mask), scale, weight, T)
+        if T.MANTISSA_BITS == INT8:
             rotated = tl.where(scale < 0, rotated + term, rotated)
             total = tl.where(scale < 0, total, total + term)
             rotated_rows += (scale < 0).to(tl.int32)
         else:
             total += term
-    if MANTISSA_BITS == INT8:
+    if T.MANTISSA_BITS == INT8:
         total = tl.where(rotated_rows > 0, unrotate(rotated) + total, total)
     return total, rotated, rotated_rows == ROWS
 
 
 @triton.jit
-def decoded(
-    codes: tl.tensor, scale: tl.tensor, MANTISSA_BITS: tl.constexpr, KEEPS_SMALL: tl.constexpr
-) -> tl.tensor:
-    real = _numbers(codes, scale, MANTISSA_BITS, KEEPS_SMALL) * scale
-    if MANTISSA_BITS == INT8:
+def decoded(codes: tl.tensor, scale: tl.tensor, T: tl.constexpr) -> tl.tensor:
+    real = _term(codes, scale, 1.0, T)
+    if T.MANTISSA_BITS == INT8:
         real = tl.where(scale < 0, unrotate(real), real)
     return real
 
@@ -90,72 +87,50 @@ def with_new_scales(
     all_rotated: tl.tensor,
     float16: tl.tensor,
     power_of_two: tl.tensor,
-    MANTISSA_BITS: tl.constexpr,
-    KEEPS_SMALL: tl.constexpr,
-    MAX_BITS: tl.constexpr,
+    T: tl.constexpr,
 ) -> Any:
     """Return the numbers to round, and their scales. `rotated` is that of `sum_rows`, or None."""
     amax = block_amaxes(real)
-    # The tensor comes first: Triton 3.8's interpreter fails on a constexpr minus a tensor.
-    moderate = amax <= float16 * (_LARGE_FLOAT16 - _LARGE) + _LARGE
-    if MANTISSA_BITS == INT8:
+    moderate = is_moderate(amax, float16)
+    if T.MANTISSA_BITS == INT8:
         least = tl.min(bits(real) & MAGNITUDE_BITS, axis=1, keep_dims=True)
         rotates = moderate & (least > 0)
-        if KEEPS_SMALL:
+        if T.KEEPS_SMALL:
             rotates &= floats(amax) <= floats(least) * _ROTATED_SPAN
-        plain_scale = scale_for(amax, _TAPERED_MAX_BITS if KEEPS_SMALL else MAX_BITS)
+        plain_scale = scale_for(amax, _TAPERED_MAX_BITS if T.KEEPS_SMALL else T.MAX_BITS)
         real = tl.where(rotates, rotate(real), real)
         if rotated is not None:
             real, rotates = tl.where(all_rotated, rotated, real), rotates | all_rotated
-        scale = tl.where(rotates, -scale_for(block_amaxes(real), MAX_BITS), plain_scale)
-    elif MANTISSA_BITS == E2M1:
-        scale = floats((bits(scale_for(amax, MAX_BITS)) + tl.where(moderate, 0xFFFF, 0)) & ~0xFFFF)
-    elif KEEPS_SMALL:
+        scale = tl.where(rotates, -scale_for(block_amaxes(real), T.MAX_BITS), plain_scale)
+    elif T.MANTISSA_BITS == E2M1:
+        scale = floats(
+            (bits(scale_for(amax, T.MAX_BITS)) + tl.where(moderate, 0xFFFF, 0)) & ~0xFFFF
+        )
+    elif T.KEEPS_SMALL:
         # Less one, a zero is the largest of unsigned numbers.
         below = ((bits(real) & MAGNITUDE_BITS) - 1).to(tl.uint32, bitcast=True)
         least = tl.min(below, axis=1, keep_dims=True).to(tl.int32, bitcast=True) + 1
         wide = (floats(amax) > floats(least) * _E4M3_SPAN) & (power_of_two == 0)
-        scale = scale_for(amax, tl.where(wide, _E5M2_MAX_BITS, MAX_BITS))
+        scale = scale_for(amax, tl.where(wide, _E5M2_MAX_BITS, T.MAX_BITS))
         scale = tl.where(wide, -scale, scale)
     else:
-        scale = scale_for(amax, MAX_BITS)
+        scale = scale_for(amax, T.MAX_BITS)
     return real, scale
 
 
 @triton.jit
-def block_amaxes(real: tl.tensor) -> tl.tensor:
-    """Return bits: compared as integers, NaN beats infinity."""
-    return tl.max(bits(real) & MAGNITUDE_BITS, axis=1, keep_dims=True)
-
-
-@triton.jit
-def scale_for(amax: tl.tensor, max_bits: tl.tensor) -> tl.tensor:
-    largest = floats(tl.zeros(amax.shape, tl.int32) + max_bits)
-    scale = tl.div_rn(floats(tl.minimum(amax, CEILING_BITS)), largest)
-    return floats(tl.where(amax < INFINITY_BITS, tl.maximum(bits(scale), FLOOR_BITS), NAN_BITS))
-
-
-@triton.jit
-def codes_for(
-    real: tl.tensor,
-    scale: tl.tensor,
-    random: tl.tensor,
-    MANTISSA_BITS: tl.constexpr,
-    KEEPS_SMALL: tl.constexpr,
-    BIAS: tl.constexpr,
-    MAX_BITS: tl.constexpr,
-) -> tl.tensor:
-    scaled = real * tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale)
+def codes_for(real: tl.tensor, scale: tl.tensor, random: tl.tensor, T: tl.constexpr) -> tl.tensor:
+    scaled = real * reciprocal(scale)
     magnitude = bits(scaled) & MAGNITUDE_BITS
-    if KEEPS_SMALL and MANTISSA_BITS == INT8:
+    if T.KEEPS_SMALL and T.MANTISSA_BITS == INT8:
         magnitude = tl.where(scale < 0, magnitude, (magnitude >> 2) + _TAPERED_SHIFT)
-    code = magnitude_code(tl.minimum(magnitude, MAX_BITS), random, MANTISSA_BITS, BIAS)
-    if KEEPS_SMALL and MANTISSA_BITS != INT8:
+    code = magnitude_code(tl.minimum(magnitude, T.MAX_BITS), random, T.MANTISSA_BITS, T.BIAS)
+    if T.KEEPS_SMALL and T.MANTISSA_BITS != INT8:
         e5m2 = magnitude_code(tl.minimum(magnitude, _E5M2_MAX_BITS), random, 2, 15)
         code = tl.where(scale < 0, e5m2, code)
-    if MANTISSA_BITS == INT8:
+    if T.MANTISSA_BITS == INT8:
         code = tl.where(scaled == scaled, tl.where(scaled < 0, -code, code), 0)
-    elif MANTISSA_BITS == E2M1:
+    elif T.MANTISSA_BITS == E2M1:
         code = tl.where(scaled == scaled, code | ((bits(scaled) >> 28) & 8), 0)
         low, high = tl.split(tl.reshape(code, (code.shape[0], code.shape[1] // 2, 2)))
         code = low | (high << 4)
@@ -167,22 +142,29 @@ def codes_for(
 
 
 @triton.jit
-def _numbers(
-    codes: tl.tensor, scale: tl.tensor, MANTISSA_BITS: tl.constexpr, KEEPS_SMALL: tl.constexpr
-) -> tl.tensor:
+def _term(codes: tl.tensor, scale: tl.tensor, weight: tl.tensor, T: tl.constexpr) -> tl.tensor:
+    if T.MANTISSA_BITS == INT2:
+        term = two_bits.decode(codes, scale, weight)
+    else:
+        term = _numbers(codes, scale, T) * (scale * weight)
+    return term
+
+
+@triton.jit
+def _numbers(codes: tl.tensor, scale: tl.tensor, T: tl.constexpr) -> tl.tensor:
     """Return what bytes of codes stand for, before their scales."""
-    if MANTISSA_BITS == INT8:
+    if T.MANTISSA_BITS == INT8:
         numbers = codes.to(tl.int8, bitcast=True).to(tl.float32)
-        if KEEPS_SMALL:
+        if T.KEEPS_SMALL:
             power = (bits(numbers) - _TAPERED_SHIFT) << 2 | (bits(numbers) & ~MAGNITUDE_BITS)
             numbers = tl.where((scale < 0) | (numbers == 0), numbers, floats(power))
-    elif MANTISSA_BITS == E2M1:
+    elif T.MANTISSA_BITS == E2M1:
         halves = tl.interleave(codes & 0xF, codes >> 4).to(tl.int32)
         # In float16's layout these bits stand for their value / 2**14.
         narrow = (((halves & 8) << 12) | ((halves & 7) << 9)).to(tl.int16)
         numbers = narrow.to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
     else:
-        numbers = widen(codes, MANTISSA_BITS)
-        if KEEPS_SMALL:
+        numbers = widen(codes, T.MANTISSA_BITS)
+        if T.KEEPS_SMALL:
             numbers = tl.where(scale < 0, widen(codes, 2), numbers)
     return numbers

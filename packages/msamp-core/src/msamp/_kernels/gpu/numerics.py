@@ -21,6 +21,12 @@ def bits_of(number: float) -> int:
     return int.from_bytes(struct.pack("<f", number), "little")
 
 
+CEILING_BITS = tl.constexpr(bits_of(coded.DECODED_CEILING))
+FLOOR_BITS = tl.constexpr(bits_of(coded.SCALE_FLOOR))
+_LARGE = tl.constexpr(bits_of(coded.LARGE))
+_LARGE_FLOAT16 = tl.constexpr(bits_of(coded.LARGE_FLOAT16))
+
+
 @triton.jit
 def bits(values: tl.tensor) -> tl.tensor:
     return values.to(tl.int32, bitcast=True)
@@ -65,6 +71,41 @@ def random_bits(seed: tl.tensor, indices: tl.tensor) -> tl.tensor:
     x = (x ^ (x >> 16)) * 0x7FEB352D
     x = (x ^ (x >> 15)) * 0x846CA68B
     return x ^ (x >> 16)
+
+
+@triton.jit
+def block_amaxes(real: tl.tensor) -> tl.tensor:
+    """Return bits: compared as integers, NaN beats infinity."""
+    return tl.max(bits(real) & MAGNITUDE_BITS, axis=1, keep_dims=True)
+
+
+@triton.jit
+def scale_for(amax: tl.tensor, max_bits: tl.tensor) -> tl.tensor:
+    largest = floats(tl.zeros(amax.shape, tl.int32) + max_bits)
+    scale = tl.div_rn(floats(tl.minimum(amax, CEILING_BITS)), largest)
+    return floats(tl.where(amax < INFINITY_BITS, tl.maximum(bits(scale), FLOOR_BITS), NAN_BITS))
+
+
+@triton.jit
+def is_moderate(amax: tl.tensor, float16: tl.tensor) -> tl.tensor:
+    # The tensor comes first: Triton 3.8's interpreter fails on a constexpr minus a tensor.
+    return amax <= float16 * (_LARGE_FLOAT16 - _LARGE) + _LARGE
+
+
+@triton.jit
+def nearest_whole(values: tl.tensor) -> tl.tensor:
+    """Round small numbers to even, by adding 1.5 * 2**23."""
+    return bits(values + floats(tl.full(values.shape, 0x4B400000, tl.int32))) - 0x4B400000
+
+
+@triton.jit
+def times(values: tl.tensor, FACTOR_BITS: tl.constexpr) -> tl.tensor:
+    return values * floats(tl.full(values.shape, FACTOR_BITS, tl.int32))
+
+
+@triton.jit
+def reciprocal(values: tl.tensor) -> tl.tensor:
+    return tl.div_rn(tl.full(values.shape, 1.0, tl.float32), values)
 
 
 @triton.jit

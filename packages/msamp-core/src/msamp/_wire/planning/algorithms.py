@@ -36,7 +36,8 @@ def all_reduce(
     topology, cutter = site.topology, summing.cutter(site.topology)
     if pieces.residual.any():  # An owner keeps the residual of its sums, in any bucket.
         shares = shared_out(summing.pieces, len(topology.on_rails), codec)
-        messages = cutter.by_owner(shares._replace(owner=topology.on_rails[shares.owner]))
+        shares = shares._replace(owner=topology.on_rails[shares.owner])
+        messages = cutter.by_owner(summing.with_residuals(shares, is_rounded_again=True))
     else:
         messages = cutter.evenly(summing.pieces)
     draft = Draft(site, messages.chunks)
@@ -90,10 +91,11 @@ def swap(pieces: Pieces, codec: Codec, site: Site, op: str) -> Draft:
 
 
 def reduce_scatter(pieces: Pieces, codec: Codec, site: Site, how: Reduction) -> Draft:
-    """Reduce each piece into its owner's target. The sum is not rounded to FP8."""
+    """Reduce each piece into its owner's target. The sum is not rounded."""
     summing = Summing(pieces, codec, site, how)
     topology = summing.topology
-    messages = summing.cutter(topology).by_owner(riders.on_rails(summing.pieces, topology, codec))
+    shares = riders.on_rails(summing.pieces, topology, codec)
+    messages = summing.cutter(topology).by_owner(summing.with_residuals(shares, False))
     draft = Draft(site, messages.chunks)
     rows = summing.collect(draft, messages)
     if topology.has_riders:

@@ -30,6 +30,7 @@ class Span(NamedTuple):
     kept: bool = False
     """Its shard is a tensor of its own, and it is left as a payload rather than decoded."""
     power_of_two: bool = False
+    has_residual: bool = False
 
 
 class Cut(NamedTuple):
@@ -74,7 +75,7 @@ class Shards:
     Args:
         shard_numel: The length of a shard. The last shards may be short or empty.
         spans: Where each parameter lies, in order. What lies between them is padding.
-        exact: For each parameter, None for FP8, or the reason why it travels exact.
+        exact: For each parameter, None to round it, or the reason why it travels exact.
     """
 
     __module__ = "msamp.distributed.sharded"

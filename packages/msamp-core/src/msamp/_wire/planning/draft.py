@@ -32,6 +32,8 @@ class Draft:
         self._site = site
         self.steps: list[list[Step]] = [[] for _ in range(chunks)]
         self.early_transfers = 1
+        self.residual_bytes: dict[int, int] = {}
+        """By the index of the tensor."""
         self.scratch_bytes = self.table_bytes = self.bytes_sent = self.bytes_if_exact = 0
 
     def reserve(self, nbytes: Any) -> int:
@@ -68,17 +70,22 @@ class Draft:
                 kernel = site.kernels.load_table(table.rows[start:stop], stage, site.device)
                 self.steps[index].append(Launch(kernel, noise or site.topology.rank))
 
-    def pack(self, messages: Messages, at: Column, codec: Codec, differences: bool = False) -> None:
+    def pack(
+        self,
+        messages: Messages,
+        at: Column,
+        codec: Codec,
+        differences: bool = False,
+        feedback: float = 0.0,
+    ) -> None:
         """Write the segments that this rank has a source for to their payloads at `at`."""
         mine = messages.segments.source_type != NONE
         segments = messages.segments.take(mine)
         table = tables.pack(
             segments, tables.in_scratch(segments, at[mine], codec), codec, differences
         )
-        feedback = float(segments.residual.any())
-        self.launch(
-            table, messages.chunk[mine], Stage(codec, feedback=feedback, differences=differences)
-        )
+        stage = Stage(codec, feedback=feedback, differences=differences)
+        self.launch(table, messages.chunk[mine], stage)
 
     def unpack(
         self, messages: Messages, at: Column, codec: Codec, differences: bool = False
@@ -90,7 +97,7 @@ class Draft:
         self.launch(table, messages.chunk[mine], Stage(codec, differences=differences))
 
     def add(self, steps: Iterable[Step], if_exact: Any = None) -> None:
-        """Add a step to each chunk. `if_exact`: what the transfers would send without FP8."""
+        """Add a step to each chunk. `if_exact`: what the transfers would send exact."""
         sent = 0
         for of_chunk, step in zip(self.steps, steps, strict=True):
             of_chunk.append(step)

@@ -11,6 +11,7 @@ import torch
 
 from msamp._formats import FLOAT_DTYPES, Codec, Recipe, round_up
 from msamp._kernels.segments import CODED, NONE, Column
+from msamp._wire import gate
 
 DTYPES = tuple(
     dict.fromkeys([*FLOAT_DTYPES, *(v for v in vars(torch).values() if type(v) is torch.dtype)])
@@ -41,7 +42,7 @@ class Pieces(NamedTuple):
     plain: Any
     """The type that it would travel in if it were exact."""
     reason: Any = 0
-    """Why it is exact, as an index into the layout's `reasons`."""
+    """Why it is exact or has 8 bits, as an index into the layout's `reasons`."""
     source: Any = 0
     source_at: Any = 0
     source_type: Any = NONE
@@ -56,6 +57,11 @@ class Pieces(NamedTuple):
     power_of_two: Any = 0
     residual: Any = 0
     """The tensor that collects what this rank's roundings lose, or 0."""
+    residual_at: Any = 0
+    """Where the piece's value 0 would be in that."""
+    residual_scales_at: Any = 0
+    waits: Any = 0
+    """This rank will round the piece's sum too, and its residual is fed only then."""
     noise: Any = 0
     """Pieces that differ in this are rounded with unrelated random bits."""
     number: Any = 0
@@ -128,6 +134,15 @@ class Layout(NamedTuple):
     codec: Codec
     dense: tuple[Region, Region] | None = None
     """An input and an output on which one stock collective would do the whole job, if any."""
+
+    def parts(self) -> list[tuple[Pieces, Codec]]:
+        """Return the pieces with their codec: apart, those that have 8 bits in place of two."""
+        pieces = self.pieces
+        eight = np.array([*map(gate.is_eight_bits, self.reasons)])[pieces.reason]
+        if not eight.any():
+            return [(pieces, self.codec)]
+        parts = (pieces.take(~eight), self.codec), (pieces.take(eight), gate.EIGHT_BITS)
+        return [part for part in parts if len(part[0].numel)]
 
 
 def expand(counts: Column) -> tuple[Column, Column]:

@@ -4,7 +4,7 @@ These run once for each plan. They loop over parameters, but leave the ranks to 
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,14 +24,10 @@ from msamp._wire.planning.layout import (
 )
 
 
-def in_place(
-    context: Context, cuts: Sequence[Cut], sends: bool, receives: bool, residuals: Sequence[int]
-) -> Layout:
-    """For all-reduce, reduce and broadcast. `residuals` are the spans that have one, in order."""
+def in_place(context: Context, cuts: Sequence[Cut], sends: bool, receives: bool) -> Layout:
+    """For all-reduce, reduce and broadcast."""
     found = _find(context, cuts)
     pieces, reasons = _decide(context, found, found.numel)
-    residual = np.zeros(sum(len(cut.spans) for cut in cuts), np.int64)
-    residual[list(residuals)] = FIRST_TENSOR + len(cuts) + np.arange(len(residuals))
     pieces = pieces._replace(
         source=found.tensor,
         source_at=found.at,
@@ -39,7 +35,6 @@ def in_place(
         target=found.tensor,
         target_at=found.at,
         target_type=found.type if receives else NONE,
-        residual=residual[found.span],
     )
     whole = _whole(context, 0)
     return _layout(context, pieces, reasons, (whole, whole) if len(cuts) == 1 else None)
@@ -174,6 +169,8 @@ class _Found(NamedTuple):
     kept: Column
     power_of_two: Column
     reasons: list[str | None]
+    residual: Any = 0
+    """Residuals follow the call's own tensors."""
 
     @property
     def tensor(self) -> Column:
@@ -220,8 +217,22 @@ def _find(context: Context, cuts: Sequence[Cut]) -> _Found:
             f"and the shards of {context.ranks} ranks"
         )
     in_shard = first - shard * width
+    fed = np.array([each.has_residual for cut in cuts for each in cut.spans], bool)
+    residual = (FIRST_TENSOR + len(context.signature) + np.cumsum(fed) - 1) * fed
     return _Found(
-        cut, span, owner, count, at, in_shard, type, reason, noise, kept > 0, power, [*reasons]
+        cut,
+        span,
+        owner,
+        count,
+        at,
+        in_shard,
+        type,
+        reason,
+        noise,
+        kept > 0,
+        power,
+        [*reasons],
+        residual[span],
     )
 
 
@@ -229,21 +240,24 @@ def _decide(context: Context, found: _Found, judged: Column) -> tuple[Pieces, li
     """Choose each piece's form on the wire. `judged` is the size that `min_numel` applies to."""
     recipe, reasons, reason = context.recipe, list(found.reasons), found.reason
     how = {"ranks": context.ranks, "op": context.op, "width": context.width, "off": context.off}
+    rounded = np.array([each is None or gate.is_eight_bits(each) for each in reasons])[reason]
     judged = np.minimum(judged, max(recipe.min_numel, 1))  # All larger sizes have one answer.
     for type, numel in sorted({*zip(found.type.tolist(), judged.tolist(), strict=True)}):
         if because := gate.why_exact(recipe, DTYPES[type], numel, **how):
             reasons += [because] * (because not in reasons)
-            asked = (reason == 0) & (found.type == type) & (judged == numel)
+            asked = rounded & (found.type == type) & (judged == numel)
             reason = np.where(asked, reasons.index(because), reason)
+            rounded &= ~asked
     noise = _mixed(found.noise * 65_537 + found.owner)
     pieces = Pieces(
         owner=found.owner,
         numel=found.numel,
-        wire=np.where(reason == 0, CODED, found.type),
+        wire=np.where(rounded, CODED, found.type),
         plain=found.type,
         reason=reason,
         noise=noise,
         power_of_two=found.power_of_two,
+        residual=found.residual * (reason == 0),
     )
     return pieces, reasons
 

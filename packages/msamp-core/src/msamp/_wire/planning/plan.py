@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from msamp._formats import INT2, Codec
 from msamp._kernels.segments import CODED, NONE, Kernel
+from msamp._wire import gate
 from msamp._wire.gate import IN_DOMAIN, MORE_THAN_STOCK, SUMS
 from msamp._wire.planning import algorithms, preludes, slow_link, stock
 from msamp._wire.planning.draft import Draft, Site
 from msamp._wire.planning.layout import FLOAT32, ITEMSIZE, TYPE_OF, Context, Layout, Pieces, is_real
 from msamp._wire.planning.reducers import ByTorch, Reducer
 from msamp._wire.planning.slow_link import TOLERATED_BYTES
-from msamp._wire.planning.steps import Chunk
+from msamp._wire.planning.steps import Chunk, Launch
 from msamp._wire.planning.summing import Reduction
 
 
@@ -43,7 +45,7 @@ class Plan:
 
     def __init__(self, request: Request, context: Context, kernels: Any) -> None:
         layout = request.describe(context, *request.arguments)
-        self._stochastic = context.recipe.rounding == "stochastic"
+        self._recipe = context.recipe
         self.request, self.layout, self.kernels = request, layout, kernels
         self.is_uncompressed = context.off is not None
         self.spares_values = self.is_uncompressed and context.off in {
@@ -55,7 +57,7 @@ class Plan:
         """Whether stock's collective runs since ours would send more. `compile` finds out."""
         pieces = layout.pieces
         targets = pieces.take(pieces.target_type != NONE)
-        written = np.concatenate([targets.target, targets.target_scales, pieces.residual])
+        written = np.concatenate([targets.target, targets.target_scales])
         self.written = set(written[written > 0].tolist())
         self.nbytes = (32 << 10) + len(pieces) * pieces.numel.nbytes
         self.chunks: list[Chunk] | None = None
@@ -72,6 +74,7 @@ class Plan:
             self._leave_exact(True, MORE_THAN_STOCK)
         drafts, codec = list(self._drafts(site)), self.layout.codec
         self.scratch_bytes = max((draft.scratch_bytes for draft in drafts), default=0)
+        self.residual_bytes = {k: v for draft in drafts for k, v in draft.residual_bytes.items()}
         self.bytes_sent = sum(draft.bytes_sent for draft in drafts)
         self.bytes_if_exact = sum(draft.bytes_if_exact for draft in drafts)
         self.nbytes += sum(draft.table_bytes for draft in drafts)
@@ -87,14 +90,16 @@ class Plan:
         pieces, reasons, _, _ = self.layout
         counted = (pieces.source_type != NONE) | (self.request.collective == "broadcast")
         values = np.bincount(pieces.reason, pieces.numel * counted).tolist()
-        return {r: int(n) for r, n in zip(reasons, values, strict=False) if r and n}
+        counts = zip(reasons, values, strict=False)
+        return {r: int(n) for r, n in counts if r and n and not gate.is_eight_bits(r)}
 
     @functools.cached_property
     def sampler(self) -> preludes.Sampler | None:
         """None if this rank encodes nothing."""
-        if (own := preludes.encoded_here(self.layout.pieces)) is None:
+        pieces, codec = self.layout.parts()[0]
+        if (own := preludes.encoded_here(pieces)) is None:
             return None
-        return preludes.Sampler(own, self.layout.codec, self._site, self.request.differences)
+        return preludes.Sampler(own, codec, self._site, self.request.differences)
 
     @functools.cached_property
     def byte_shares(self) -> dict[str | None, float]:
@@ -103,7 +108,8 @@ class Plan:
         if (own := pieces.source_type != NONE).any():  # Otherwise this rank only passes them on.
             pieces = pieces.take(own)
         coded = pieces.wire == CODED
-        size = np.where(coded, codec.bytes_a_value, ITEMSIZE[np.where(coded, 0, pieces.wire)])
+        rounded = np.where(pieces.reason, gate.EIGHT_BITS.bytes_a_value, codec.bytes_a_value)
+        size = np.where(coded, rounded, ITEMSIZE[np.where(coded, 0, pieces.wire)])
         nbytes = np.bincount(pieces.reason, pieces.numel * size).tolist()
         shares: Counter[str | None] = Counter()
         for reason, count in zip(reasons, nbytes, strict=False):
@@ -118,6 +124,7 @@ class Plan:
             pieces = pieces._replace(
                 wire=np.where(spared, pieces.plain, pieces.wire),
                 reason=np.where(spared, len(reasons), pieces.reason),
+                residual=pieces.residual * ~spared,
             )
             self.layout = self.layout._replace(pieces=pieces, reasons=[*reasons, reason])
 
@@ -139,8 +146,12 @@ class Plan:
         overflows = request.op == "AVG" and not site.tuning.collectives
         if not len(pieces.numel) or (overflows and TYPE_OF[torch.float16] in pieces.plain):
             return False
-        call = request.collective, pieces, codec, site, request.root
-        return slow_link.of_ours(*call) > slow_link.of_stock(*call) + TOLERATED_BYTES
+        parts = self.layout._replace(pieces=pieces).parts()
+        ours = sum(
+            slow_link.of_ours(request.collective, *each, site, request.root) for each in parts
+        )
+        stock = slow_link.of_stock(request.collective, pieces, codec, site, request.root)
+        return ours > stock + TOLERATED_BYTES
 
     def _is_one_stock_call(self) -> bool:
         pieces, request = self.layout.pieces, self.request
@@ -161,38 +172,49 @@ class Plan:
         )
 
     def _drafts(self, site: Site) -> Iterator[Draft]:
-        request, (pieces, _, codec, _) = self.request, self.layout
+        for pieces, codec in self.layout.parts():
+            takes_seeds = codec.format is INT2 or self._recipe.rounding == "stochastic"
+            for draft in self._drafts_of(pieces, codec, site):
+                for steps in () if takes_seeds or not self._recipe._is_random else draft.steps:
+                    steps[:] = [s._replace(noise=None) if type(s) is Launch else s for s in steps]
+                yield draft
+
+    def _drafts_of(self, pieces: Pieces, codec: Codec, site: Site) -> Iterator[Draft]:
+        request = self.request
         if self.is_dense and (len(pieces.numel) or request.collective == "all_to_all"):
             yield stock.dense(request.collective, self.layout, site, request.op, request.root)
         elif request.collective == "all_to_all":  # Others may have values where this rank has none.
             yield algorithms.all_to_all(pieces, codec, site)
         elif request.op is not None:
             for family, how in _families(pieces, request.op, request.reducer):
-                yield from self._reductions(family, how, site)
+                yield from self._reductions(family, codec, how, site)
         elif len(pieces.numel) and request.root is not None:
             yield algorithms.broadcast(pieces, codec, site, request.root)
         elif len(pieces.numel):
             gather = stock.all_gather if self.exceeds_stock else algorithms.all_gather
             yield gather(pieces, codec, site, request.differences)
 
-    def _reductions(self, pieces: Pieces, how: Reduction, site: Site) -> Iterator[Draft]:
+    def _reductions(
+        self, pieces: Pieces, codec: Codec, how: Reduction, site: Site
+    ) -> Iterator[Draft]:
         if how.reducer or not (self.is_uncompressed or self.exceeds_stock):
-            yield self._our_reduction(pieces, how, site)
+            yield self._our_reduction(pieces, codec, how, site)
             return
         if not (self.exceeds_stock or self._sums_as_it_is(pieces)):
             pieces = pieces._replace(wire=np.full_like(pieces.wire, FLOAT32))
         for type in np.unique(pieces.wire).tolist():
-            call = pieces.take(pieces.wire == type), self.layout.codec, site, how.op
+            call = pieces.take(pieces.wire == type), codec, site, how.op
             if self.request.collective == "reduce_scatter":
                 yield stock.reduce_scatter(*call)
             else:
                 yield stock.all_reduce(*call, self.request.root)
 
-    def _our_reduction(self, pieces: Pieces, how: Reduction, site: Site) -> Draft:
-        codec = self.layout.codec
+    def _our_reduction(self, pieces: Pieces, codec: Codec, how: Reduction, site: Site) -> Draft:
         if self.request.collective == "reduce_scatter":
             return algorithms.reduce_scatter(pieces, codec, site, how)
-        plain_sum = how.reducer is None and self.request.root is None and not self._stochastic
+        plain_sum = (
+            how.reducer is None and self.request.root is None and not self._recipe._is_random
+        )
         if plain_sum and algorithms.suits_a_swap(pieces, codec, site):
             return algorithms.swap(pieces, codec, site, how.op)
         return algorithms.all_reduce(pieces, codec, site, how, self.request.root)

@@ -73,7 +73,7 @@ IDLE = Transfer("idle", Team("nobody", [0], 0))
 
 class Launch(NamedTuple):
     kernel: Kernel
-    noise: int | str
+    noise: int | str | None
     """Names its random bits. Those of terms must be unrelated, or their errors would add up."""
 
 

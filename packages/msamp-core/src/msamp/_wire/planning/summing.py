@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from msamp._formats import Codec
+from msamp._formats import Codec, round_up
 from msamp._kernels.segments import CODED, Column, Stage
 from msamp._wire.gate import SUMS
 from msamp._wire.planning import tables
 from msamp._wire.planning.draft import Draft, Site, scratch
 from msamp._wire.planning.layout import DTYPES, FLOAT32, Pieces, is_real
-from msamp._wire.planning.messages import Cutter, Messages, Placement
+from msamp._wire.planning.messages import Cutter, Messages, Placement, starts_in_runs
 from msamp._wire.planning.reducers import ByTorch, Reducer, average_factors
 from msamp._wire.planning.riders import Handover
 from msamp._wire.planning.steps import IDLE, Team, Transfer
@@ -42,6 +42,7 @@ class Summing:
             pieces = pieces._replace(wire=np.where(is_real(pieces.wire), FLOAT32, pieces.wire))
         self.pieces, self.topology = pieces, topology
         self._codec, self._site, self._how = codec, site, how
+        self._residual_bytes: dict[int, int] = {}
 
     def cutter(self, owners: Topology) -> Cutter:
         """Phase 2 takes over the scratch of phase 1, and adds one message at most."""
@@ -57,16 +58,41 @@ class Summing:
             )
         return Cutter(self._codec, owners, tuning, cost)
 
+    def with_residuals(self, pieces: Pieces, is_rounded_again: bool) -> Pieces:
+        """Lay out each residual: the codes of the pieces that this rank rounds, then their scales.
+
+        An owner that rounds its sum has one residual for that and for its own term. The term's loss
+        is fed with the sum's, in the same call.
+        """
+        topology, block = self.topology, self._codec.block_size or 128
+        mine = (pieces.residual > 0) & np.isin(pieces.owner, topology.own_rail.ranks)
+        if not mine.any():
+            return pieces._replace(residual=pieces.residual * 0)
+        order = np.lexsort((pieces.first, pieces.owner, pieces.residual))
+        blocks, start = -(-pieces.numel // block) * mine, np.empty_like(order)
+        start[order] = starts_in_runs(blocks[order], pieces.residual[order])
+        totals = np.bincount(pieces.residual, blocks).astype(np.int64)
+        scales_at, start = round_up(totals * block), start - pieces.first // block
+        self._residual_bytes = dict(enumerate((scales_at + 4 * totals).tolist()))
+        return pieces._replace(
+            residual=pieces.residual * mine,
+            residual_at=start * block,
+            residual_scales_at=scales_at[pieces.residual] + 4 * start,
+            waits=(pieces.owner == topology.rank) * is_rounded_again,
+        )
+
     def collect(self, draft: Draft, messages: Messages) -> "Rows":
         topology, segments, codec = self.topology, messages.segments, self._codec
-        padded = self._site.tuning.collectives
+        padded, draft.residual_bytes = self._site.tuning.collectives, self._residual_bytes
         placement = messages.place(segments.nbytes(codec), topology, padded)
         sizes = placement.sizes[:, topology.seat]
         relayed = np.isin(segments.owner, topology.own_rail.ranks)
 
         if not topology.two_level:
             sent_at = draft.reserve_start(placement.nbytes)
-            draft.pack(messages, sent_at + placement.at, codec)
+            draft.pack(
+                messages, sent_at + placement.at, codec, feedback=_weight(topology, self._how)
+            )
         else:
             in_domain = self._reduce_in_domain if self._how.reducer else self._sum_in_domain
             sent_at = in_domain(draft, messages, placement, relayed)
@@ -133,8 +159,7 @@ class Summing:
         at = sent_at + placement.at[relayed] - placement.rail_bytes[chunk] * topology.seat
         sums = tables.in_scratch(wide.take(relayed), first_row, codec)
         table = tables.compute(mine, sums, tables.in_scratch(mine, at, codec), codec)
-        feedback = topology.widest * float(segments.residual.any())
-        stage = Stage(codec, rows, divisor=divisor, feedback=feedback)
+        stage = Stage(codec, rows, divisor=divisor, feedback=_weight(topology, self._how))
         draft.launch(table, chunk, stage, parts * (rows > 1), noise=f"node {topology.domain}")
         return sent_at
 
@@ -195,8 +220,7 @@ class Rows(NamedTuple):
             return
         segments = self.segments
         payloads = tables.in_scratch(segments, at[self.chunk] + self.in_message, self.codec)
-        # Rounding an average of n ranks' values loses n times as much as rounding one rank's.
-        self._sum(payloads, feedback=self.topology.size * float(segments.residual.any()))
+        self._sum(payloads)
 
     def reduce_to_targets(self) -> None:
         if not self.how.reducer:
@@ -222,14 +246,11 @@ class Rows(NamedTuple):
         self.draft.add(handover.to_holders(at, 0))
         self.draft.unpack(messages, handover.in_held, codec)
 
-    def _sum(self, target: tables.Operand, feedback: float = 0.0) -> None:
-        topology, op = self.topology, self.how.op
-        count = topology.size / topology.widest
+    def _sum(self, target: tables.Operand) -> None:
+        topology = self.topology
         rows = tables.in_scratch(self.segments, self.at + self.in_message, self.codec)
-        weight = 1 / count if op == "AVG" else 1.0
-        stage = Stage(
-            self.codec, topology.domains, 0, weight, *average_factors(op, count), feedback
-        )
+        factors = average_factors(self.how.op, topology.size / topology.widest)
+        stage = Stage(self.codec, topology.domains, 0, _weight(topology, self.how), *factors)
         table = tables.compute(self.segments, rows, target, self.codec)
         self.draft.launch(table, self.chunk, stage, self.row_bytes, noise="sum")
 
@@ -249,6 +270,11 @@ class Rows(NamedTuple):
             )
             for index, size in enumerate(self.row_bytes.tolist())
         )
+
+
+def _weight(topology: Topology, how: Reduction) -> float:
+    """Return the factor on each domain's row in the result."""
+    return 1 / (topology.size / topology.widest) if how.op == "AVG" else 1.0
 
 
 def _reduce_rows(

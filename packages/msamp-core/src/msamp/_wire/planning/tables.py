@@ -42,11 +42,16 @@ def compute(
     if differences:
         other = target_of(s, codec)._replace(type=np.where(s.wire == CODED, s.target_type, NONE))
     elif s.residual.any():
-        recorded = (s.residual > 0) & (target.type == CODED)
-        other = Operand(s.residual, 2 * s.first, np.where(recorded, TYPE_OF[torch.bfloat16], NONE))
+        type = np.where((s.residual > 0) & (target.type == CODED), CODED, NONE)
+        scales_at = s.residual_scales_at + s.first // (codec.block_size or 128) * 4
+        other = Operand(s.residual, s.residual_at + s.first, type, scales_at)
     noise, amax_at = s.noise + s.first, 4 * s.number
-    float16 = s.plain == TYPE_OF[torch.float16]
-    rows = kernel.table(s.numel, source, target, other, noise, amax_at, s.power_of_two, float16)
+    flags = (
+        s.power_of_two,
+        s.plain == TYPE_OF[torch.float16],
+        (s.waits == 0) | (source.type == CODED),
+    )
+    rows = kernel.table(s.numel, source, target, other, noise, amax_at, *flags)
     return Table(rows, np.arange(len(rows)))
 
 

@@ -11,6 +11,7 @@ from msamp import _stats
 from msamp._kernels import backends
 from msamp._kernels.segments import AMAXES, FIRST_TENSOR, SCRATCH, bytes_of
 from msamp._wire.carry import Carry
+from msamp._wire.feedback import Feedback
 from msamp._wire.planning.draft import Site
 from msamp._wire.planning.layout import Region
 from msamp._wire.planning.plan import Plan
@@ -49,6 +50,7 @@ class Job:
     ) -> None:
         self.plan, self.work, self.group, self.kind = plan, work, group, kind
         self._channel, self._carry, self.seed = channel, carry, seed
+        self.feedback: Feedback | None = None
         self.captured = backends.is_capturing(channel.device)
         """Whether it goes into a CUDA graph."""
         self._sample = None if self.captured else _stats.start_sample(kind)
@@ -114,6 +116,8 @@ class Job:
                 len(plan.layout.pieces.numel), dtype=torch.int32, device=site.device
             )
             self._use(AMAXES, amaxes)
+        if self.feedback is not None:
+            self._add_residuals(self.feedback, site)
         if not plan.is_dense:
             self.bound = site.kernels.bind(self.tensors, site.device)
             self.temporaries.append(self.bound)
@@ -122,6 +126,16 @@ class Job:
         if self._sample is not None and plan.sampler is not None:
             plan.sampler.fill(self._sample, self.bound, self.seed)
         return plan.chunks
+
+    def _add_residuals(self, feedback: Feedback, site: Site) -> None:
+        codec, topology = self.plan.layout.codec, site.topology
+        layout = f"{codec.format.name} {codec.block_size} rank {topology.rank} of {topology.size}"
+        for name in feedback.names:
+            nbytes = self.plan.residual_bytes.get(len(self.tensors))
+            self.tensors.append(
+                feedback.residuals.tensor(name, layout, nbytes, site.device) if nbytes else None
+            )
+        self.temporaries.append(list(self.tensors[-len(feedback.names) :]))
 
     def view(self, region: Region, scratch: Tensor) -> Tensor:
         tensor, start, stop = region

@@ -116,7 +116,9 @@ class Pipeline:
             work.wait()
         for step in flight.steps:
             if type(step) is Launch:
-                seed = None if job.seed is None else derive(job.seed, step.noise)
+                seed = (
+                    None if job.seed is None or step.noise is None else derive(job.seed, step.noise)
+                )
                 step.kernel(job.bound, scratch, seed)
             elif type(step) is Transfer:
                 flight.works = ()
