@@ -9,6 +9,7 @@ and transformers for distilgpt2.
 """
 
 import argparse
+import dataclasses
 import gc
 import statistics
 from collections.abc import Callable
@@ -90,6 +91,19 @@ def with_hook(model, optimize, format=None, rank=None) -> Trainer:
     return trainer(wrapped, optimize(model))
 
 
+def with_switch(model, optimize, format, error_feedback=None, two_bits_for=()) -> Trainer:
+    """`two_bits_for` has roles that then lose their 8 bits, to see what those are worth."""
+    msamp.enable(
+        wrapped := DistributedDataParallel(model),
+        msamp.Recipe(format, error_feedback=error_feedback),
+    )
+    ((_, state),) = wrapped._comm_hooks
+    state._in_eight_bits = {
+        p: why for p, why in state._in_eight_bits.items() if not why.endswith(two_bits_for)
+    }
+    return trainer(wrapped, optimize(model))
+
+
 def with_fsdp2(model, optimize, format) -> Trainer:
     mesh = init_device_mesh(next(model.parameters()).device.type, (dist.get_world_size(),))
     for unit in (*blocks_of(model), model):
@@ -135,10 +149,17 @@ METHODS = {
     "e4m3, DDP": partial(with_hook, format="e4m3"),
     "int8, DDP": partial(with_hook, format="int8"),
     "int8, FSDP2": partial(with_fsdp2, format="int8"),
-    "e2m1, DDP": partial(with_hook, format="e2m1"),
+    "e2m1, DDP": partial(with_switch, format="e2m1"),
+    "e2m1, no feedback": partial(with_switch, format="e2m1", error_feedback=False),
+    "int2, DDP": partial(with_switch, format="int2"),
+    "int2, feedback": partial(with_switch, format="int2", error_feedback=True),
+    "int2, no feedback": partial(with_switch, format="int2", error_feedback=False),
+    "int2, also tables": partial(with_switch, format="int2", two_bits_for=("embedding", "head")),
+    "int2, FSDP2": partial(with_fsdp2, format="int2"),
     "e2m1, FSDP2": partial(with_fsdp2, format="e2m1"),
     "PowerSGD, rank 4": partial(with_hook, rank=4),
-    "PowerSGD, rank 32": partial(with_hook, rank=32),
+    "PowerSGD, rank 9": partial(with_hook, rank=9),  # int2's bytes on the small GPT.
+    "PowerSGD, rank 100": partial(with_hook, rank=100),  # The same on distilgpt2.
     "damaged control": partial(with_ddp, damaged=True),
 }
 
@@ -157,11 +178,21 @@ def train(task: Task, method: str, optimizer: str, seed: int, steps: int) -> dic
         step(wrapped(task.batch(order)))
         if (index + 1) * task.points % steps < task.points:
             curve[index + 1] = held_out_loss(task, wrapped)
-    if steps and method.startswith(("O", "e4m3", "int8", "e2m1")) and not msamp.stats():
+    if steps and method.startswith(("O", "e4m3", "int", "e2m1")) and not msamp.stats():
         raise RuntimeError(f"{method} rounded nothing")
     if hasattr(wrapped, "destroy"):
         wrapped.destroy()
     return curve
+
+
+def tuned(task: Task, rates: list[float], method: str, optimizer: str, steps: int) -> Task:
+    tasks = [dataclasses.replace(task, lr=rate) for rate in rates]
+    if len(tasks) == 1:
+        return tasks[0]
+    losses = [train(each, method, optimizer, 0, steps)[steps] for each in tasks]
+    if launch.is_first_rank():
+        print(f"{method}, by rate: {dict(zip(rates, losses, strict=True))}", flush=True)
+    return tasks[losses.index(min(losses))]
 
 
 def report(curves: Curves, steps: int) -> None:
@@ -208,6 +239,8 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--first-seed", type=int, default=100, help="0 to 2 are for designing")
     parser.add_argument("--only", nargs="+", choices=METHODS, default=[*METHODS], metavar="RUN")
+    parser.add_argument("--rates", nargs="+", type=float, help="each run takes its best on seed 0")
+    parser.add_argument("--windows", type=int, help="in a rank's batch")
     parser.add_argument("--plot", metavar="FILE")
     args = parser.parse_args()
     if (launch.launched_ranks() or 1) < 2:
@@ -218,6 +251,8 @@ def main() -> None:
         parser.error("Muon runs under DDP's hooks alone: choose them with --only")
     with launch.joined() as device:
         task, curves = TASKS[args.model](device), {}
+        if args.windows:
+            task = dataclasses.replace(task, batch=partial(task.batch, size=args.windows))
         steps = task.steps if args.steps is None else args.steps
         torch.manual_seed(0)
         start = held_out_loss(task, task.model())
@@ -225,6 +260,7 @@ def main() -> None:
             print(f"before training: {start:.4f}", flush=True)
         for method in dict.fromkeys(["exact", *args.only]):
             curves[method] = []
+            task = tuned(task, args.rates or [task.lr], method, args.optimizer, steps)
             for seed in range(args.first_seed, args.first_seed + args.seeds):
                 curves[method].append(curve := train(task, method, args.optimizer, seed, steps))
                 gc.collect()

@@ -15,9 +15,16 @@ from torch import Tensor
 from msamp import Recipe
 from msamp._formats import Codec
 from msamp._kernels import codec
+from msamp.distributed.policy import Seeds
 
-RANKS = 8
-BLOCK_SIZES = {"e5m2": [128], "e4m3": [32, 128], "int8": [32, 128], "e2m1": [16, 32, 128]}
+RANKS, SEEDS = 8, Seeds()
+BLOCK_SIZES = {
+    "e5m2": [128],
+    "e4m3": [32, 128],
+    "int8": [32, 128],
+    "e2m1": [16, 32, 128],
+    "int2": [128],
+}
 RECIPES = [Recipe(format, size) for format, sizes in BLOCK_SIZES.items() for size in sizes]
 
 
@@ -26,7 +33,7 @@ def rounded(values: Tensor, recipe: Recipe | None) -> Tensor:
         return values.bfloat16().float()
     wire = Codec.of(recipe, RANKS)
     coded = codec.empty(len(values), wire.format, wire.block_size, values.device)
-    codec.encode(values, coded)
+    codec.encode(values, coded, seed=SEEDS.next(recipe))
     return codec.decoded(coded, numel=len(values))
 
 
@@ -61,9 +68,9 @@ def plot(found: dict[Recipe | None, float], path: str) -> None:
         place = bits(usual) / 16, found[usual]
         axes.plot(*place, "o", color=line.get_color(), markersize=9)
         axes.annotate(f"{name}, {place[1]:.1%}", place, (8, 6), textcoords="offset points")
-    axes.set(yscale="log", xlim=(0.2, 1.2), ylabel="error of an all-reduce")
+    axes.set(yscale="log", xlim=(0.1, 1.2), ylabel="error of an all-reduce")
     axes.set_xlabel("bytes against bfloat16 (large dots: the default block size)")
-    axes.set_yticks([0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2])
+    axes.set_yticks([0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5])
     axes.yaxis.set_major_formatter("{x:.1%}")
     figure.savefig(path, dpi=90)
 

@@ -33,20 +33,19 @@ struct Avx2Shorts {
     });
     return block;
   }
-  // Most blocks have no zero at the start of any run.
-  static bool has_zero_run(const float* values) {
-    __m256i least = _mm256_set1_epi32(-1);
-#pragma GCC unroll 16
-    for (int i = 0; i < 128; i += 8)
-      least = _mm256_min_epu32(least, _mm256_slli_epi32(load(values + i), 1));
-    return !_mm_cvtsi128_si32(_mm256_castsi256_si128(least)) && PlainShorts::has_zero_run(values);
-  }
 
+  // It looks at each run's first two values.
+  bool may_have_zero_run() const {
+    __m256i least = at[0];
+    each([&](int i) { least = _mm256_min_epu32(least, at[i]); });
+    const __m256i is_zero = _mm256_cmpeq_epi32(least, _mm256_setzero_si256());
+    return _mm256_movemask_epi8(is_zero) & 0x00010001;
+  }
   void flip(const int16_t* signs) {
     each([&](int i) { at[i] = _mm256_sign_epi16(at[i], load(signs + 16 * i)); });
   }
   void shift(int bits) {
-    each([&](int i) { at[i] = _mm256_srai_epi16(at[i], bits); });
+    each([&](int i) { at[i] = _mm256_mulhrs_epi16(at[i], _mm256_set1_epi16(0x8000 >> bits)); });
   }
   // Three steps between registers, three more once each half is transposed, and one between halves.
   void mix() {
@@ -74,27 +73,26 @@ struct Avx2Shorts {
   int32_t energy() const {
     __m256i total = _mm256_setzero_si256();
     each([&](int i) { total = _mm256_add_epi32(total, _mm256_madd_epi16(at[i], at[i])); });
-    return _mm_cvtsi128_si32(sums(total, total, total));
+    return _mm_cvtsi128_si32(sums(total, total));
   }
   // The block's norm is so bounded that eight magnitudes add up to less than 2^16.
   Totals pack(int limit, uint8_t* codes) const {
     const __m256i zero = _mm256_setzero_si256(), bound = _mm256_set1_epi16(int16_t(limit));
-    __m256i all = zero, upper = zero, count = zero, words = zero;
-    each([&](int from_last) {
-      const __m256i value = at[7 - from_last], magnitude = _mm256_abs_epi16(value);
+    __m256i all = zero, upper = zero, words = zero;
+    each([&](int i) {
+      const __m256i value = at[i], magnitude = _mm256_abs_epi16(value);
       const __m256i is_upper = _mm256_cmpgt_epi16(magnitude, bound);
       all = _mm256_add_epi16(all, magnitude);
       upper = _mm256_add_epi16(upper, magnitude & is_upper);
-      count = _mm256_sub_epi16(count, is_upper);
-      words = _mm256_sub_epi16(_mm256_add_epi16(words, words), _mm256_srai_epi16(value, 15));
-      words = _mm256_sub_epi16(_mm256_add_epi16(words, words), is_upper);
+      // The average with a mask shifts right, and brings the mask's bit in at the top.
+      words = _mm256_avg_epu16(_mm256_avg_epu16(words, is_upper), _mm256_srai_epi16(value, 15));
     });
     _mm256_storeu_si256(reinterpret_cast<__m256i*>(codes), words);
     const auto wide = [](__m256i halves) {
       return _mm256_add_epi32(_mm256_srli_epi32(halves, 16), halves & _mm256_set1_epi32(0xFFFF));
     };
-    const __m128i found = sums(wide(all), wide(upper), wide(count));
-    return {_mm_cvtsi128_si32(found), _mm_extract_epi32(found, 1), _mm_extract_epi32(found, 2)};
+    const __m128i found = sums(wide(all), wide(upper));
+    return {_mm_cvtsi128_si32(found), _mm_extract_epi32(found, 1)};
   }
   template <class Use>
   void for_floats(float factor, Use use) const {
@@ -115,10 +113,12 @@ struct Avx2Shorts {
   static __m256i load(const void* from) {
     return _mm256_loadu_si256(static_cast<const __m256i*>(from));
   }
-  // The first three lanes have the sums of the arguments' lanes.
-  static __m128i sums(__m256i a, __m256i b, __m256i c) {
-    const __m256i halves = _mm256_hadd_epi32(_mm256_hadd_epi32(a, b), _mm256_hadd_epi32(c, c));
-    return _mm_add_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
+  // The first two lanes have the sums of the arguments' lanes.
+  static __m128i sums(__m256i a, __m256i b) {
+    const __m256i halves = _mm256_hadd_epi32(a, b);
+    const __m128i pairs =
+        _mm_add_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
+    return _mm_hadd_epi32(pairs, pairs);
   }
   void between_registers() {
     const auto butterflies = [&](int step) {

@@ -29,9 +29,9 @@ inline const int16_t* sign_sequence() {
   return signs.data();
 }
 
-// Of a block's magnitudes: their sum, and the sum and the number of those over a limit.
+// Of a block's magnitudes: their sum, and the sum of those over a limit.
 struct Totals {
-  int32_t all, upper, count;
+  int32_t all, upper;
 };
 
 struct PlainShorts {
@@ -50,21 +50,14 @@ struct PlainShorts {
     }
     return block;
   }
-  static bool has_zero_run(const float* values) {
-    bool found = false;
-    for (int run = 0; run < 128; run += 8) {
-      uint32_t bits = 0;
-      for (int i = 0; i < 8; ++i) bits |= Scalar::bits(values[run + i]);
-      found |= !(bits << 1);
-    }
-    return found;
-  }
 
+  // False if the values that these were rounded from cannot have had such a run.
+  bool may_have_zero_run() const { return true; }
   void flip(const int16_t* signs) {
     for (int i = 0; i < 128; ++i) at[i] = int16_t(at[i] * signs[i]);
   }
   void shift(int bits) {
-    for (int16_t& each : at) each >>= bits;
+    for (int16_t& each : at) each = int16_t((each + (1 << bits) / 2) >> bits);
   }
   // A Hadamard transform, after which the highest and lowest three bits of an index are swapped.
   void mix() {
@@ -89,7 +82,7 @@ struct PlainShorts {
     std::memset(codes, 0, Int2::kBytes);
     for (int i = 0; i < 128; ++i) {
       const int magnitude = std::abs(at[i]), upper = magnitude > limit;
-      totals.all += magnitude, totals.upper += upper * magnitude, totals.count += upper;
+      totals.all += magnitude, totals.upper += upper * magnitude;
       codes[i % 16 * 2 + i / 64] |= (upper + 2 * (at[i] < 0)) << (i / 16 % 4 * 2);
     }
     return totals;
@@ -104,6 +97,24 @@ template <class L>
 struct ShortsOf {
   using Type = PlainShorts;
 };
+
+[[gnu::noinline]] inline bool has_zero_run(const float* values) {
+  bool found = false;
+  for (int run = 0; run < 128; run += 8) {
+    uint32_t bits = 0;
+    for (int i = 0; i < 8; ++i) bits |= Scalar::bits(values[run + i]);
+    found |= !(bits << 1);
+  }
+  return found;
+}
+
+inline int upper_count(const uint8_t* codes) {
+  uint64_t words[4];
+  std::memcpy(words, codes, sizeof words);
+  int count = 0;
+  for (const uint64_t each : words) count += __builtin_popcountll(each & 0x5555555555555555u);
+  return count;
+}
 
 inline int limit_of(int32_t energy, float share) { return int(std::sqrt(float(energy)) * share); }
 
@@ -120,7 +131,7 @@ template <class L>
   if (fits) {
     const Shorts whole = Shorts::rounded(values, factor);
     const Totals kept = whole.pack(limit_of(whole.energy(), Int2::kPlainLimit), codes);
-    return float(kept.upper) / float(kept.count ? kept.count : 1) * unit;
+    return float(kept.upper) / float(Scalar::max(upper_count(codes), 1)) * unit;
   }
   float chosen[128];
   for_lanes<L>(128, [&](auto lanes, int64_t i) {
@@ -162,10 +173,10 @@ template <class L>
   for (int64_t block = 0; block < blocks; ++block) {
     const float* const values = strip.values + 128 * block;
     prefetch(strip.next + 128 * block * strip.next_itemsize, 128 * strip.next_itemsize);
-    is_plain[block] = amax[block] > how.large() || values[0] == 0 || values[127] == 0 ||
-                      Shorts::has_zero_run(values);
+    is_plain[block] = amax[block] > how.large() || values[0] == 0 || values[127] == 0;
     if (is_plain[block]) continue;
     Shorts numbers = Shorts::rounded(values, factor[block]);
+    if ((is_plain[block] = numbers.may_have_zero_run() && has_zero_run(values))) continue;
     numbers.flip(signs + (key[block] & 1023));
     numbers.mix();
     numbers.shift(Int2::kShift);
@@ -186,9 +197,11 @@ template <class L>
       continue;
     }
     constexpr int kLow = Int2::kLow, kHigh = Int2::kHigh;
-    const auto [all, upper, count] = totals[block];
+    const auto [all, upper] = totals[block];
     const int32_t dot = kLow * all + (kHigh - kLow) * upper;
-    const int32_t squares = 128 * kLow * kLow + (kHigh * kHigh - kLow * kLow) * count;
+    const int32_t squares =
+        how.fits ? 128 * kLow * kLow + (kHigh * kHigh - kLow * kLow) * upper_count(codes + 32 * block)
+                 : 0;
     const float ratio =
         how.fits ? float(dot) / float(squares) : float(energy[block]) / float(dot ? dot : 1);
     const uint32_t scale = Scalar::bits(ratio * ((1 << Int2::kShift) / 0x1p14f) * unit[block]);

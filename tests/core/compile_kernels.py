@@ -131,7 +131,7 @@ def main(capability):
     for name, case in cases().items():
         case()
         (kernel,) = compiled  # One launch.
-        report[name] = describe(kernel, packed=name in ("decode e2m1", "decode int2"))
+        report[name] = describe(kernel, packed=name == "decode e2m1")
         compiled.clear()
     print(json.dumps(report))
 

@@ -136,6 +136,8 @@ def digests():
     cases += [(_other_dtypes,), *((_fsdp, recipe) for recipe in RECIPES)]
     found = {}
     for index, (run, *arguments) in enumerate(cases):
+        if run is _ddp and arguments[1]:  # Residuals have changed their format since.
+            continue
         digest = hashlib.blake2s(digest_size=6)
         for result in run(*arguments):
             assert result.float().isfinite().all()

@@ -24,6 +24,22 @@ def test_the_block_size_follows_the_format_unless_it_is_given():
         recipe(forward_format="int4")
 
 
+def test_error_feedback_is_refused_by_name():
+    with pytest.raises(ValueError, match=r'"error_feedback" must be false.*DeepSpeed'):
+        read({"msamp": {"enabled": True, "error_feedback": True}})
+
+
+def _in_two_bits(stage):
+    gradients, sent, _ = _against_stock(stage, {"format": "int2"})
+    assert 0.1 < gradients < 0.55
+    assert sent < 0.25  # A sixth of this model is embeddings and its head, in 8 bits.
+
+
+@pytest.mark.parametrize("stage", range(4))
+def test_two_bits(ranks, stage):
+    ranks(2).run(_in_two_bits, stage)
+
+
 def _against_stock(stage, section):
     stock = build(config(stage))
     ours = build(config(stage, "O3" if stage else "O2", section=section))

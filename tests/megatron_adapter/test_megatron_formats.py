@@ -40,6 +40,18 @@ def test_each_kind_of_traffic_has_its_format(ranks, format, parallel, settings, 
         assert shares == pytest.approx([share] * len(shares), abs=0.02)
 
 
+@pytest.mark.parametrize("settings", [{}, {"ddp": SHARDED}], ids=["whole", "sharded"])
+def test_two_bits(ranks, settings):
+    for found, shares in ranks(2).run(_against_stock, "int2", {}, settings):
+        assert 0.05 < found < 0.55
+        assert 0.14 < min(shares) <= max(shares) < 0.25
+
+
+def test_error_feedback_is_refused_by_name():
+    with pytest.raises(ValueError, match="Megatron cannot take error_feedback"):
+        msamp_megatron.enable_fp8(torch.nn.Linear(1, 1), Recipe(error_feedback=True))
+
+
 def _mapped():
     with layout(tp=2):
         x = normal(64, 128)

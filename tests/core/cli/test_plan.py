@@ -47,7 +47,7 @@ def test_the_example_agrees_with_arithmetic(plan):
         ("--nodes 1x8", None),
         ("--nodes 1x1", None),
         ("--gpu-speed 10T", None),
-        ("--strategy ddp --link 10gbit", "e2m1"),
+        ("--strategy ddp --link 10gbit", "int2"),
         ("--nodes 1x8 --node-link 8GB/s", "e4m3"),
         ("--nodes 1x8 --nvlink 2 --node-link 4GB/s", "e4m3"),
         ("--nodes 18x4 --nvlink 72 --link 10gbit", None),

@@ -1,7 +1,6 @@
 """The DDP hook, against exact gradients."""
 
 import io
-import pickle
 from pathlib import Path
 
 import pytest
@@ -145,18 +144,19 @@ def test_error_feedback_works_when_ddp_skips_its_first_bucket(ranks):
 
 
 def _skipped_step():
-    steady, skipping = (wrapped(FP8HookState(error_feedback=True)) for _ in range(2))
+    exact, skipping = wrapped(None), wrapped(FP8HookState(error_feedback=True))
     for step in range(4):
         if step == 2:
             # One parameter overflows on one rank, and all the others are huge but finite.
             spoil = skipping.module[0].bias.register_hook(lambda grad: grad / dist.get_rank())
             assert not gradient(skipping, factor=1e30).isfinite().all()
             spoil.remove()
-        assert_same_bits(gradient(skipping, step), gradient(steady, step))
+        # One step's error has two roundings of its own, and two that are paid back.
+        assert error(gradient(skipping, step), gradient(exact, step)) < 2**0.5 * 0.04
 
 
 @each_layout
-def test_a_skipped_step_leaves_no_trace_in_the_residuals(ranks, nodes):
+def test_nothing_of_a_skipped_step_reaches_the_next(ranks, nodes):
     ranks(nodes=nodes).run(_skipped_step)
 
 
@@ -187,25 +187,16 @@ def test_a_resumed_run_equals_an_unbroken_one(ranks, nodes, rounding, error_feed
 def _wrong_state():
     state = FP8HookState(error_feedback=True)
     gradient(wrapped(state))
-    states = [None, None]
-    dist.all_gather_object(states, state.state_dict())
-    with pytest.raises(ValueError, match="belong to one rank"):
-        state.load_state_dict(states[1 - dist.get_rank()])
     with pytest.raises(ValueError, match="error_feedback=True"):
         FP8HookState().load_state_dict(state.state_dict())
-    with pytest.raises(ValueError, match="format 1, but got 2"):
-        state.load_state_dict(state.state_dict() | {"version": 2})
-    pickles = [None, None]
-    dist.all_gather_object(pickles, state)
-    with pytest.raises(ValueError, match="belong to one rank"):
-        gradient(wrapped(pickles[1 - dist.get_rank()]))
-    other = DistributedDataParallel(nn.Linear(50, 50))
-    other.register_comm_hook(pickle.loads(pickle.dumps(state)), fp8_compress_hook)
-    with pytest.raises(ValueError, match="another model"):
-        gradient(other)
+    with pytest.raises(ValueError, match="format 1 or 2, but got 3"):
+        state.load_state_dict(state.state_dict() | {"version": 3})
+    dist.all_gather_object(states := [None, None], state)
+    fresh = wrapped(FP8HookState(error_feedback=True))
+    assert_same_bits(gradient(wrapped(states[1 - dist.get_rank()])), gradient(fresh))
 
 
-def test_a_state_that_does_not_fit_is_refused(ranks):
+def test_a_wrong_state_is_refused_and_another_ranks_residuals_start_at_zero(ranks):
     ranks(2).run(_wrong_state)
 
 

@@ -2,9 +2,12 @@
 
 import math
 import warnings
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 import trainer_runs as runs
 from checks import assert_replicated, assert_same_bits
 
@@ -116,3 +119,20 @@ def test_the_scripts_recipe_holds_when_the_trainer_restores_its_callbacks(ranks,
     assert all(
         0.14 < share < 0.15 for share in ranks(2).run(_resumed_with_another_recipe, str(tmp_path))
     )
+
+
+def _resumed_with_feedback(name, folder, sharded):
+    train = getattr(runs, f"with_{name}")
+    with mock.patch.object(runs, "RECIPE", msamp.Recipe("int2", error_feedback=True)):
+        weights = train(folder, sharded, False, compress=True, resume=False)[1]
+        assert_same_bits(train(folder, sharded, False, compress=True, resume=True)[1], weights)
+        dist.barrier()
+        for own in Path(folder).rglob(f"msamp_rank_{dist.get_rank()}_of_2.pt"):
+            own.unlink()
+        assert not train(folder, sharded, False, compress=True, resume=True)[1].equal(weights)
+
+
+@pytest.mark.parametrize("sharded", [False, True], ids=["ddp", "fsdp2"])
+@pytest.mark.parametrize("name", ["trainer", "lightning"])
+def test_residuals_are_in_the_checkpoint_but_need_not_be(ranks, tmp_path, name, sharded):
+    ranks(2).run(_resumed_with_feedback, name, str(tmp_path), sharded)

@@ -23,10 +23,11 @@ each_dtype = pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
 
 
 def test_each_format_has_its_own_block_size_and_forward_format():
-    assert [Recipe(name).block_size for name in FORMATS] == [128, 128, 128, 32]
+    assert [Recipe(name).block_size for name in FORMATS] == [128, 128, 128, 32, 128]
     assert [Recipe(name).for_forward().format for name in FORMATS] == [
         "e4m3",
         "e5m2",
+        "int8",
         "int8",
         "int8",
     ]

@@ -37,7 +37,7 @@ def test_every_kernel_compiles_with_wide_loads_and_no_spills(capability):
     )
     assert len(report) == 26
     for name, kernel in report.items():
-        assert kernel["wide_loads"] > 0, name
+        assert kernel["wide_loads"] > 0 or name == "decode int2", name  # It loads 4 bytes.
         assert kernel["spilled_bytes"] == 0, name
         assert kernel["narrow_offsets"] == 0, name
         # A fused multiply-add, or a fast division, would round differently from the CPU.

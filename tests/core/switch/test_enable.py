@@ -179,7 +179,7 @@ def _changes_nothing_else(wrapper):
     assert torch.equal(torch.get_rng_state(), generator)
     handle.load_state_dict({"version": 1, "draws": 12})  # Format 1, which must always load.
     with pytest.raises(ValueError, match="format 1"):
-        handle.load_state_dict({"version": 2})
+        handle.load_state_dict({"version": 3})
 
 
 @each_wrapper

@@ -31,7 +31,7 @@ class Format:
     """Blocks are rotated before they are rounded: see `msamp._kernels.rotation`."""
     keeps_small: bool = False
     """A block of very unlike values gets codes with more range: see `msamp._kernels.blocks`."""
-    loses: float = 1 / 20
+    loses: float = 1 / 28
     """About the largest error in a block, as a share of its largest value."""
 
 
@@ -71,7 +71,7 @@ FORMATS = FP8_FORMATS | {
         loses=1 / 6,
     ),
     # It is neither floating nor linear: see `msamp._kernels.two_bits`.
-    "int2": Format("int2", torch.uint8, 0, 0, max=255.0, max_code=3, code_bits=2, loses=1 / 2),
+    "int2": Format("int2", torch.uint8, 0, 0, max=255.0, max_code=3, code_bits=2, loses=0.4),
 }
 INT2 = FORMATS["int2"]
 _ROTATED_BLOCK_SIZES = (32, 64, 128, 256, 512, 1024)

@@ -118,6 +118,7 @@ def _print(job: Job, rows: dict[str, Forecast], report: dict[str, Any]) -> None:
         "step, with overlap",
         "training state a GPU",
         "  with low-bit Adam",
+        "  error feedback adds",
     )
     for label, field in zip(labels, Forecast._fields, strict=True):
         show = _time if field.endswith("seconds") else decimal

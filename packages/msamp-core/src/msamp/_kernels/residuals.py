@@ -17,7 +17,7 @@ from msamp._formats import Format
 from msamp._kernels.coded import SCALE_FLOOR, for_each_value
 
 TOP = 127.0
-SPIKE = 4
+SPIKE = 3
 """The values that left a residual may have been this many times the new ones."""
 
 

@@ -52,7 +52,7 @@ def encode(real: Tensor, target: Coded, seed: int | None, float16: bool, fits: b
     whole, key = scaled.round().int(), (random[:, :1] >> 16).int()
 
     first, second = _signs(key)
-    rotated = hadamard((hadamard(whole * first) >> SHIFT) * second)
+    rotated = hadamard(((hadamard(whole * first) + 2**SHIFT // 2) >> SHIFT) * second)
     energy, upper = _upper(rotated, ROTATED_LIMIT)
     levels = LOW + (HIGH - LOW) * upper
     dot = _total(rotated.abs() * levels)

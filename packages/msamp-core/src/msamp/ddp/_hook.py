@@ -289,7 +289,7 @@ def _average(state: FP8HookState, bucket: dist.GradBucket, buffer: Tensor) -> Fu
 def _look_for(known: "weakref.ref[FP8HookState]", module: nn.Module, args: object) -> None:
     """A hook is not told its model, so one that needs it waits for its wrapper's first forward."""
     for _, state in () if torch.compiler.is_compiling() else vars(module).get("_comm_hooks", ()):
-        if state is not None and state is known():
+        if isinstance(state, FP8HookState) and state is known():
             state._follow(module)
 
 

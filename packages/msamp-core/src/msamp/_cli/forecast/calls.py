@@ -68,7 +68,7 @@ def _planned(collective: str, numel: int, group: Group, recipe: Recipe, exact: b
     share, spans = -(-numel // group.size), (Span(exact_because="exact" if exact else None),)
     if collective == "all_reduce":
         signature: tuple[tuple[torch.dtype, int], ...] = ((_DTYPE, numel),)
-        request = Request(collective, layouts.in_place, ((Cut(spans),), True, True, ()), "AVG")
+        request = Request(collective, layouts.in_place, ((Cut(spans),), True, True), "AVG")
     else:
         gathers, signature = collective == "all_gather", ((_DTYPE, share * group.size),)
         arguments = (Cut(spans, share),), (0,), gathers

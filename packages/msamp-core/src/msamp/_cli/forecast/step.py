@@ -16,7 +16,7 @@ from msamp.distributed import sharded
 
 STRATEGIES = ("ddp", "fsdp", "hsdp", "zero0", "zero1", "zero2", "zero3")
 STOCK, IDEAL = "stock bf16", "ideal bf16"
-FORMATS = ("e4m3", "int8", "e2m1")
+FORMATS = ("e4m3", "int8", "e2m1", "int2")
 
 # Guesses for a GPU. Only the last has been measured, and that on a CPU.
 MEMORY_BYTES_A_SECOND = 2e12
@@ -50,6 +50,8 @@ class Forecast(NamedTuple):
     step_seconds: float
     state_bytes: int
     state_bytes_with_low_bit_adam: int | None
+    error_feedback_bytes: int | None
+    """What that would add to the state."""
 
 
 class _Traffic(NamedTuple):
@@ -81,10 +83,22 @@ def is_compressed(job: Job) -> bool:
 
 
 def _step(job: Job, recipe: Recipe | None, stock: Callable[..., Cost]) -> Forecast:
-    model, batches = job.model, job.micro_batches
+    model, batches, residuals = job.model, job.micro_batches, 0.0
     phases = {name: np.zeros(5) for name in ("forward", "backward", "last backward", "after")}
     for traffic in _traffic(job, is_ours=recipe is not None):
-        phases[traffic.phase] += _cost(traffic, recipe, stock)
+        share = _share_in_eight_bits(model, traffic, recipe)
+        phases[traffic.phase] += (1 - share) * np.array(_cost(traffic, recipe, stock))
+        if share:
+            phases[traffic.phase] += share * np.array(_cost(traffic, Recipe(), stock))
+        if (
+            recipe
+            and job.strategy in ("ddp", "fsdp", "hsdp")
+            and traffic.collective != "all_gather"
+        ):
+            own = (1 - share) * traffic.values / traffic.place.group.per_domain
+            residuals += (
+                own * (1 + 4 / (recipe.block_size or 128)) * (traffic.place.group.domains > 1)
+            )
     phases["last backward"] += phases["backward"]
     forward = 2 * model.active * job.tokens / job.flops
     backward = forward * (1 + model.trainable / model.parameters + job.recomputes)
@@ -98,8 +112,23 @@ def _step(job: Job, recipe: Recipe | None, stock: Callable[..., Cost]) -> Foreca
     low_bit = None if recipe is None else _state_bytes(job, 3 + 8 / 128) + scratch
     computed, state = float(compute @ repeats + optimizer), _state_bytes(job, 8) + scratch
     return Forecast(
-        round(leaving), on_link, in_node, on_host, computed, float(step), state, low_bit
+        round(leaving),
+        on_link,
+        in_node,
+        on_host,
+        computed,
+        float(step),
+        state,
+        low_bit,
+        round(residuals) or None,
     )
+
+
+def _share_in_eight_bits(model: Model, traffic: _Traffic, recipe: Recipe | None) -> float:
+    """Under int2, the gradients of embeddings and of the head. Those are the first to be frozen."""
+    if recipe is None or recipe.format != "int2" or traffic.collective == "all_gather":
+        return 0
+    return max(model.trainable - model.parameters + model.embeddings, 0) / max(model.trainable, 1)
 
 
 def _cost(traffic: _Traffic, recipe: Recipe | None, stock: Callable[..., Cost]) -> list[float]:

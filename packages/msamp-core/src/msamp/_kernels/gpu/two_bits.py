@@ -26,6 +26,7 @@ from msamp._kernels.gpu.numerics import (
 _TOP, _CHANCE = tl.constexpr(bits_of(two_bits.TOP)), tl.constexpr(bits_of(two_bits.TOP / 2**16))
 _LOW, _HIGH = tl.constexpr(two_bits.LOW), tl.constexpr(two_bits.HIGH)
 _SHIFT, _SECOND_SIGNS = tl.constexpr(two_bits.SHIFT), tl.constexpr(two_bits.SECOND_SIGNS)
+_HALF = tl.constexpr(2**two_bits.SHIFT // 2)
 _GAIN = tl.constexpr(bits_of(2**two_bits.SHIFT / two_bits.BLOCK**2))
 _ROTATED_LIMIT = tl.constexpr(bits_of(two_bits.ROTATED_LIMIT))
 _PLAIN_LIMIT = tl.constexpr(bits_of(two_bits.PLAIN_LIMIT))
@@ -48,7 +49,7 @@ def encode(
     whole, key = nearest_whole(scaled), _sum(tl.where(place == 0, random, 0))
 
     first, second = _signs(key)
-    rotated = _hadamard((_hadamard(whole * first) >> _SHIFT) * second)
+    rotated = _hadamard(((_hadamard(whole * first) + _HALF) >> _SHIFT) * second)
     energy, upper = _upper(rotated, _ROTATED_LIMIT)
     levels = upper * (_HIGH - _LOW) + _LOW
     dot = _sum(tl.abs(rotated) * levels)
