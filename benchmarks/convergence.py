@@ -76,10 +76,19 @@ def with_ddp(model, optimize, level=None, gemm=False, damaged=False) -> Trainer:
     return trainer(DistributedDataParallel(model), optimizers, damaged)
 
 
-def with_two_byte_moments(model, optimize) -> Trainer:
+def with_small_moments(model, optimize, exact=False, **dtypes) -> Trainer:
     (optimizer,) = optimize(model)
-    optimizer.param_groups[0]["exp_avg_sq_dtype"] = torch.uint8
-    return with_ddp(model, lambda model: [optimizer], "O2")
+    optimizer.param_groups[0].update(dtypes)
+    return (
+        with_low_bit_state(model, lambda _: [optimizer])
+        if exact
+        else with_ddp(model, lambda _: [optimizer], "O2")
+    )
+
+
+def with_low_bit_state(model, optimize) -> Trainer:
+    """Nothing is rounded on the wire."""
+    return with_ddp(model, lambda model: msamp.initialize(nn.Module(), optimize(model), "O2")[1])
 
 
 def with_hook(model, optimize, format=None, rank=None) -> Trainer:
@@ -145,7 +154,11 @@ METHODS = {
     "O3, ZeRO 2": partial(with_deepspeed, stage=2),
     "O3, ZeRO 3": partial(with_deepspeed, stage=3),
     "O2, FP8 matmuls": partial(with_ddp, level="O2", gemm=True),
-    "O2, two-byte moments": with_two_byte_moments,
+    "O2, two-byte moments": partial(with_small_moments, exp_avg_sq_dtype=torch.uint8),
+    "4-bit Adam": partial(
+        with_small_moments, exp_avg_dtype=torch.uint4, exp_avg_sq_dtype=torch.uint4, exact=True
+    ),
+    "low-bit state": with_low_bit_state,
     "e4m3, DDP": partial(with_hook, format="e4m3"),
     "int8, DDP": partial(with_hook, format="int8"),
     "int8, FSDP2": partial(with_fsdp2, format="int8"),

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from msamp._formats import FORMATS, Codec
-from msamp._kernels import backends, codec, moments, segments
+from msamp._kernels import adam, backends, codec, moments, segments
 from msamp._kernels.segments import CODED, FIRST_TENSOR, SCRATCH, Operand, Stage
 
 SEGMENTS, NODES = 512, 8
@@ -63,9 +63,10 @@ def cases(formats: list[str], numel: int, device: torch.device) -> Iterator[Case
         yield from ((f"{name} {case}", *rest) for case, *rest in codec_cases(layout, numel, device))
     weight, gradient = torch.randn(2, numel, dtype=torch.bfloat16, device=device)
     state = [moments.zeros(numel, dtype, device) for dtype in (torch.uint8, torch.float16)]
-    factors = moments.Factors(0.0, 0.9, 0.1, 0.999, 0.001, 1e-3, 1e-8, 0.9999)
-    step, nbytes = backends.backend(device).adam_step, 2 + 2 * (2 + 1 + 2 + 8 / 128)
-    yield "adam", lambda: step(weight, gradient, *state, factors, 1), nbytes
+    batch = adam.Batch((device, weight.dtype, weight.dtype, torch.uint8, torch.float16, False))
+    batch.prepare(slots := [(weight, gradient, *state, None)])
+    by = torch.ones(1), torch.tensor([moments.Factors(0, 0.9, 0.1, 0.999, 1e-3, 1e-3, 1e-8, 1)])
+    yield "adam", lambda: batch.step(slots, *by), 2 + 2 * (2 + 1 + 2 + 8 / 128)
 
 
 def milliseconds(launch: Callable[[], object], device: torch.device) -> float:

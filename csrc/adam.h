@@ -6,7 +6,7 @@
 
 #include <type_traits>
 
-#include "strips.h"
+#include "nibbles.h"
 
 namespace msamp {
 namespace {
@@ -33,8 +33,18 @@ struct Stored<ByteRoot> {
   static constexpr float kUnit = 1.0f;
 };
 
+template <>
+struct Stored<Power> {
+  static constexpr float kMax = Power::kMax;
+  static constexpr float kUnit = 1.0f;
+};
+
 template <class T>
 constexpr bool kScaled = !std::is_same_v<T, float>;
+
+// Whether a second moment in T is stored as its root.
+template <class T>
+constexpr bool kRoot = kScaled<T> && !kNibbles<T>;
 
 constexpr float kAverageScaleFloor = 0x1p-100f;
 constexpr float kRootScaleFloor = 0x1p-46f;
@@ -52,7 +62,7 @@ inline float moment_scale(uint32_t amax, float floor) {
 template <class T>
 inline float rescale(uint32_t amax, float floor, float* scale) {
   if (amax >= kInfinityBits) return *scale = Scalar::floats(kNanBits);
-  *scale = moment_scale<T>(amax, floor);
+  *scale = Scalar::floats(Scalar::bits(moment_scale<T>(amax, floor)) | uint32_t{kNibbles<T>} << 23);
   return Scalar::floats((254u << 23) - Scalar::bits(*scale)) / Stored<T>::kUnit;
 }
 
@@ -69,11 +79,11 @@ inline uint32_t largest_over(Count count, Body body) {
 
 // What stands in for a second moment of zero in a block of them, as bits.
 template <class L, class S>
-inline uint32_t top_of(const S* second, int64_t count) {
+inline uint32_t top_of(const void* second, int64_t count) {
   if constexpr (kScaled<S>) {
-    return Scalar::bits(0x1p15f);
+    return Scalar::bits(kRoot<S> ? 0x1p15f : Power::kMax);
   } else {
-    const uint32_t top = amax_bits<L>(second, count);
+    const uint32_t top = amax_bits<L>(static_cast<const float*>(second), count);
     return top ? top : Scalar::bits(1.0f);
   }
 }
@@ -81,9 +91,9 @@ inline uint32_t top_of(const S* second, int64_t count) {
 // The unit of the first moment, from the second as it is stored in S.
 template <class S, class V>
 inline typename V::U unit_bits(typename V::F second, uint32_t top) {
-  const auto own = kScaled<S> ? V::bits(second) : V::bits(second) & ~kSignBit;
+  const auto own = kRoot<S> ? V::bits(second) : V::bits(second) & ~kSignBit;
   const auto bits = own == 0 ? V::splat(top) : own;
-  return (kScaled<S> ? bits : (bits >> 1) + (Scalar::bits(1.0f) >> 1)) & kInfinityBits;
+  return (kRoot<S> ? bits : (bits >> 1) + (Scalar::bits(1.0f) >> 1)) & kInfinityBits;
 }
 
 // A value's random bits are one hash for its block plus its entry here.
@@ -118,32 +128,53 @@ inline void store_parameter(P* to, typename V::F value, typename V::U random) {
 // value is known, and the first moment last, since its unit comes from the second.
 template <class L, class P, class M, class S>
 struct AdamBlock {
-  alignas(64) float averages[kMomentBlock], roots[kMomentBlock];
+  alignas(64) float averages[kMomentBlock], roots[kMomentBlock], peaks[kMomentBlock];
+  alignas(64) float squares[kMomentBlock];  // The second moment, if that has four bits.
   uint32_t largest;
+
+  // Returns a block of a moment, in a type that the lanes can load.
+  template <class T, class Count>
+  static auto* loadable(const Moment& moment, int64_t at, Count count, float* room) {
+    if constexpr (kNibbles<T>) {
+      unpack_nibbles<T>(static_cast<uint8_t*>(moment.data) + at / 2, count, room);
+      return room;
+    } else {
+      return static_cast<T*>(moment.data) + at;
+    }
+  }
 
   template <class Count>
   void accumulate(const AdamJob& job, const float* gradient, int64_t at, Count count) {
     const AdamFactors by = job.factors;
     const P* const parameter = static_cast<P*>(job.parameter.data) + at;
-    M* const first = static_cast<M*>(job.exp_avg.data) + at;
-    S* const second = static_cast<S*>(job.exp_avg_sq.data) + at;
+    auto* const first = loadable<M>(job.exp_avg, at, count, averages);
+    auto* const second = loadable<S>(job.exp_avg_sq, at, count, squares);
     const float first_scale = kScaled<M> ? job.exp_avg.scales[at / kMomentBlock] : 1.0f;
     const float root_scale = kScaled<S> ? job.exp_avg_sq.scales[at / kMomentBlock] : 1.0f;
     const float keep1 = first_scale * by.beta1 * Stored<M>::kUnit;
-    const float keep2 = root_scale * root_scale * by.beta2;
-    const uint32_t top = kScaled<M> ? top_of<L>(second, count) : 0;
+    const float keep2 = (kRoot<S> ? root_scale * root_scale : root_scale) * by.beta2;
+    const uint32_t top = kScaled<M> ? top_of<L, S>(second, count) : 0;
     largest = largest_over<L>(count, [=](auto lanes, int64_t i) {
       auto g = lanes.load(gradient + i), m = lanes.load(first + i), v = lanes.load(second + i);
       if (by.l2 != 0.0f) g = g + lanes.load(parameter + i) * by.l2;
       if constexpr (kScaled<M>) m = m * lanes.floats(unit_bits<S, decltype(lanes)>(v, top));
       m = m * keep1 + g * by.gain1;
-      v = (kScaled<S> ? v * v : v) * keep2 + g * by.gain2 * g;
+      v = (kRoot<S> ? v * v : v) * keep2 + g * by.gain2 * g;
       const auto root = lanes.sqrt(v);
       lanes.store(averages + i, m);
       lanes.store(roots + i, root);
       if constexpr (!kScaled<M>) lanes.store(first + i, m);
-      if constexpr (!kScaled<S>) lanes.store(second + i, v);
-      return lanes.bits(root) & ~kSignBit;
+      if constexpr (!kRoot<S>) lanes.store(second + i, v);
+      return lanes.bits(kNibbles<S> ? v : root) & ~kSignBit;
+    });
+    if (!job.most) return;
+    for_lanes<L>(count, [=, most = static_cast<BFloat16*>(job.most) + at](auto lanes, int64_t i) {
+      const auto root = lanes.load(roots + i);
+      const auto now = lanes.bits(root * root) & ~kSignBit;
+      const auto peak = lanes.min(lanes.max(now, lanes.bits(lanes.load(most + i)) & ~kSignBit),
+                                  lanes.splat(kNanBits));
+      lanes.store(peaks + i, lanes.sqrt(lanes.floats(peak)));
+      lanes.store_toward_zero(most + i, lanes.floats(peak + 0xFFFFu));
     });
   }
 
@@ -152,22 +183,29 @@ struct AdamBlock {
   void update(const AdamJob& job, int64_t at, Count count) {
     const AdamFactors by = job.factors;
     P* const parameter = static_cast<P*>(job.parameter.data) + at;
-    S* const second = static_cast<S*>(job.exp_avg_sq.data) + at;
+    [[maybe_unused]] S* const second = static_cast<S*>(job.exp_avg_sq.data) + (kNibbles<S> ? 0 : at);
     float factor = 1.0f;
     if constexpr (kScaled<S>)
-      factor = rescale<S>(largest, kRootScaleFloor, job.exp_avg_sq.scales + at / kMomentBlock);
-    const uint32_t top = kScaled<M> ? top_of<L>(second, count) : 0;
+      factor = rescale<S>(largest, kRoot<S> ? kRootScaleFloor : kAverageScaleFloor,
+                          job.exp_avg_sq.scales + at / kMomentBlock);
+    const uint32_t top = kScaled<M> ? top_of<L, S>(second, count) : 0;
+    const float* const divisors = job.most ? peaks : roots;
     const uint32_t unless_nan = factor == factor ? ~0u : 0, hash = hash_of(job, at);
     largest = largest_over<L>(count, [=](auto lanes, int64_t i) {
       using V = decltype(lanes);
-      const auto average = V::load(averages + i), root = V::load(roots + i);
+      const auto average = V::load(averages + i);
       const auto random = V::load(kRandomOffsets.of + i) + hash;
-      const auto change = average * by.step_size / (root + by.eps);
+      const auto change = average * by.step_size / (V::load(divisors + i) + by.eps);
       store_parameter<V>(parameter + i, V::load(parameter + i) * by.decay - change, random);
       typename V::F stored;
-      if constexpr (kScaled<S>) {
+      if constexpr (kNibbles<S>) {
+        const auto scaled = V::bits(V::load(squares + i) * factor) & unless_nan;
+        const auto floored = V::max(scaled, V::splat(Scalar::bits(1.0f)));
+        stored = V::floats(scaled == 0 ? scaled : (floored + (random >> 9)) & kInfinityBits);
+        V::store(squares + i, stored);
+      } else if constexpr (kScaled<S>) {
         using Fmt = typename Stored<S>::Fmt;
-        const auto scaled = V::bits(root * factor) & unless_nan;
+        const auto scaled = V::bits(V::load(roots + i) * factor) & unless_nan;
         const auto floored = V::max(scaled, V::splat(Fmt::kMinNormalBits));
         stored = V::floats(scaled == 0 ? scaled : floored + (random >> (32 - Fmt::kDroppedBits)));
         V::store_toward_zero(second + i, stored);
@@ -178,11 +216,29 @@ struct AdamBlock {
       V::store(averages + i, ratio);
       return V::bits(ratio) & ~kSignBit;
     });
+    if constexpr (kNibbles<S>) {
+      pack_nibbles<L>(static_cast<uint8_t*>(job.exp_avg_sq.data) + at / 2, count,
+                      [=](auto lanes, int64_t i) {
+                        const auto exponent = lanes.bits(lanes.load(squares + i)) >> 23;
+                        return lanes.max(exponent, lanes.splat(126)) - 126u;
+                      });
+    }
   }
 
   template <class Count>
   void store_first(const AdamJob& job, int64_t at, Count count) {
-    if constexpr (kScaled<M>) {
+    if constexpr (kNibbles<M>) {
+      const float least = Scalar::floats(Scalar::bits(Scalar::floats(largest) / M::kMax) & ~0xFFu);
+      const bool finite = largest < kInfinityBits;
+      const float scale = job.exp_avg.scales[at / kMomentBlock] =
+          !finite ? Scalar::floats(kNanBits) : least < kAverageScaleFloor ? kAverageScaleFloor : least;
+      pack_nibbles<L>(static_cast<uint8_t*>(job.exp_avg.data) + at / 2, count,
+                      [=, factor = 256.0f / scale, hash = hash_of(job, at)](auto lanes, int64_t i) {
+                        const auto random = (lanes.load(kRandomOffsets.of + i) + hash) & 0xFFu;
+                        const auto fixed = lanes.round(lanes.load(averages + i) * factor);
+                        return finite ? ((fixed + random) >> 8) & 15u : lanes.splat(0);
+                      });
+    } else if constexpr (kScaled<M>) {
       M* const first = static_cast<M*>(job.exp_avg.data) + at;
       float* const scale = job.exp_avg.scales + at / kMomentBlock;
       const float factor = rescale<M>(largest, kAverageScaleFloor, scale);
@@ -220,8 +276,8 @@ template <class L, class P, class M, class S>
       const Strip gradient = load_strip<L>(job.gradient, at, kWhole, tile);
       prefetch_ahead(job.gradient.data, gradient.next_itemsize, at);
       prefetch_ahead(job.parameter.data, sizeof(P), at);
-      prefetch_ahead(job.exp_avg.data, sizeof(M), at);
-      prefetch_ahead(job.exp_avg_sq.data, sizeof(S), at);
+      if (!kNibbles<M>) prefetch_ahead(job.exp_avg.data, sizeof(M), at);
+      if (!kNibbles<S>) prefetch_ahead(job.exp_avg_sq.data, sizeof(S), at);
       blocks[index % 3].accumulate(job, gradient.values, at, kWhole);
     }
     if (index >= 1 && index <= whole) blocks[(index - 1) % 3].update(job, at - kWhole, kWhole);
@@ -243,6 +299,8 @@ void adam_with_first(const AdamJob& job, int64_t begin, int64_t end, float* tile
       return adam_blocks<L, P, M, Float16>(job, begin, end, tile);
     case Storage::kByte:
       return adam_blocks<L, P, M, ByteRoot>(job, begin, end, tile);
+    case Storage::kNibble:
+      return adam_blocks<L, P, M, Power>(job, begin, end, tile);
   }
 }
 
@@ -257,6 +315,8 @@ void adam(const AdamJob& job, int64_t begin, int64_t end, float* tile) {
         return adam_with_first<L, P, Float16>(job, begin, end, tile);
       case Storage::kByte:
         return adam_with_first<L, P, ShortFloat16>(job, begin, end, tile);
+      case Storage::kNibble:
+        return adam_with_first<L, P, Seventh>(job, begin, end, tile);
     }
   });
 }

@@ -10,6 +10,7 @@
 #include <tuple>
 
 #include "dispatch.h"
+#include "formats.h"
 
 namespace py = pybind11;
 
@@ -18,7 +19,6 @@ namespace {
 
 using ValuesArg = std::tuple<uintptr_t, int>;
 using CodedArg = std::tuple<uintptr_t, uintptr_t, int64_t, int64_t, int64_t, int, bool, int64_t>;
-using MomentArg = std::tuple<uintptr_t, uintptr_t, int>;
 using StageArg = std::tuple<int, bool, int64_t, int64_t, int64_t, int64_t, float, float, float,
                             float, float, bool>;
 using SeedArg = std::optional<uint32_t>;
@@ -39,12 +39,6 @@ Coded coded_from(const CodedArg& arg) {
           static_cast<Format>(format),
           keeps_small,
           block_size};
-}
-
-Moment moment_from(const MomentArg& arg) {
-  const auto [data, scales, storage] = arg;
-  return {reinterpret_cast<void*>(data), reinterpret_cast<float*>(scales),
-          static_cast<Storage>(storage)};
 }
 
 Rounding rounding_from(SeedArg seed) { return {seed.has_value(), seed.value_or(0)}; }
@@ -88,16 +82,28 @@ void transcode(const std::string& isa, int threads, uintptr_t table, int64_t len
   });
 }
 
-void adam(const std::string& isa, int threads, int64_t count, ValuesArg parameter,
-          ValuesArg gradient, MomentArg exp_avg, MomentArg exp_avg_sq, std::array<float, 8> factors,
-          uint32_t seed) {
-  const AdamJob job{values_from(parameter),
-                    values_from(gradient),
-                    moment_from(exp_avg),
-                    moment_from(exp_avg_sq),
-                    std::apply([](auto... each) { return AdamFactors{each...}; }, factors),
-                    seed};
-  run(kernels_for(isa).adam, job, count, kMomentBlock, threads);
+// `kinds` has the dtypes of the parameters and the gradients, and the storage of each moment.
+void adam(const std::string& isa, int threads, uintptr_t table, uintptr_t due, int64_t length,
+          std::array<int, 4> kinds) {
+  const auto kernel = kernels_for(isa).adam;
+  const auto* const tensors = reinterpret_cast<const AdamTensor*>(table);
+  const auto pointer = [](uintptr_t address) { return reinterpret_cast<float*>(address); };
+  int64_t count = 0;
+  for (int64_t index = 0; index < length; ++index) count += tensors[index].numel;
+  in_parallel(count, kMomentBlock, threads, [&](int64_t begin, int64_t end, float* tile) {
+    for (int64_t index = 0, at = 0; index < length && at < end; at += tensors[index++].numel) {
+      const AdamTensor& of = tensors[index];
+      const AdamDue& now = reinterpret_cast<const AdamDue*>(due)[index];
+      const AdamJob job{{pointer(of.parameter), Dtype(kinds[0])},
+                        {pointer(now.gradient), Dtype(kinds[1])},
+                        {pointer(of.first), pointer(of.first_scales), Storage(kinds[2])},
+                        {pointer(of.second), pointer(of.second_scales), Storage(kinds[3])},
+                        pointer(of.most),
+                        now.factors,
+                        random_bits(random_bits(uint32_t(now.step)) + uint32_t(of.numel))};
+      run_blocks(kernel, job, of.numel, kMomentBlock, begin - at, end - at, tile);
+    }
+  });
 }
 
 }  // namespace

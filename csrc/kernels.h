@@ -80,7 +80,7 @@ struct SegmentJob {
 
 // One of Adam's moments. Unless it is float32, each `kMomentBlock` values share a scale.
 // In one byte, the first is E4M3 and the second a `ByteRoot`.
-enum class Storage { kFloat32, kFloat16, kByte };
+enum class Storage { kFloat32, kFloat16, kByte, kNibble };
 constexpr int64_t kMomentBlock = 128;
 
 struct Moment {
@@ -94,12 +94,25 @@ struct AdamFactors {
   float l2, beta1, gain1, beta2, gain2, step_size, eps, decay;
 };
 
+// A row of each of the two tables in msamp/_kernels/adam.py.
+struct AdamTensor {
+  int64_t numel;
+  uintptr_t parameter, first, first_scales, second, second_scales, most;
+};
+
+struct AdamDue {
+  uintptr_t gradient;
+  int64_t step;
+  AdamFactors factors;
+};
+
 // Updates the parameter and both moments. Block b takes its random bits from `seed + b`.
 struct AdamJob {
   Values parameter;
   Values gradient;
   Moment exp_avg;
   Moment exp_avg_sq;
+  void* most;  // For AMSGrad, the largest second moment so far, in bfloat16. Or null.
   AdamFactors factors;
   uint32_t seed;
 };

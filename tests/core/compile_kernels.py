@@ -68,11 +68,10 @@ def cases():
     )
     one_scale = codec.empty(NUMEL, FORMATS["e4m3"], None, CPU)
     rows = e4m3._replace(codes=e4m3.codes.repeat(3, 1), scales=e4m3.scales.repeat(3, 1))
-    factors = moments.Factors(0.0, 0.9, 0.1, 0.99, 0.01, 0.01, 1e-8, 0.99)
 
-    def adam(parameter, first, second, factors):
-        state = moments.zeros(NUMEL, first, CPU), moments.zeros(NUMEL, second, CPU)
-        gpu.adam_step(parameter, parameter, *state, factors, 1)
+    def adam(parameter, first, second, has_peak=False):
+        kind = CPU, parameter.dtype, parameter.dtype, first, second, has_peak
+        gpu.load_adam(np.full((291, 7), NUMEL), kind)([], torch.empty(291, 6, dtype=torch.int64))
 
     plain = Stage(Codec.on_the_wire("e4m3", 128))
     summing = plain._replace(rows=3, row_bytes=2 * NUMEL, shrink=0.25, divisor=0.75)
@@ -112,11 +111,10 @@ def cases():
         "sum": lambda: table(summing._replace(feedback=3.0), (CODED, CODED, CODED), (0, 0, NONE)),
         "find one scale": lambda: table(one_scale_stage, (0, AMAX, NONE)),
         "use one scale": lambda: table(one_scale_stage, (0, CODED, NONE), (CODED, CODED, NONE)),
-        "adam": lambda: adam(narrow, torch.uint8, torch.float16, factors),
-        "adam, two bytes": lambda: adam(narrow, torch.uint8, torch.uint8, factors),
-        "adam, wide state": lambda: adam(
-            real, torch.float16, torch.float32, factors._replace(l2=0.1)
-        ),
+        "adam": lambda: adam(narrow, torch.uint8, torch.float16),
+        "adam, two bytes": lambda: adam(narrow, torch.uint8, torch.uint8),
+        "adam, one byte": lambda: adam(narrow, moments.NIBBLES, moments.NIBBLES),
+        "adam, wide state": lambda: adam(real, torch.float16, torch.float32, has_peak=True),
     }
 
 

@@ -19,6 +19,13 @@ def encoded(values, format=FORMATS["e4m3"], block_size=128, **options):
     return coded
 
 
+def adam_step(parameter, gradient, first, second, factors, step, most=None):
+    dtypes = (each.dtype for each in (parameter, gradient, first.codes, second.codes))
+    batch = adam.Batch((parameter.device, *dtypes, most is not None))
+    batch.prepare(slots := [(parameter, gradient, first, second, most)])
+    batch.step(slots, torch.tensor([step]), torch.tensor([factors], dtype=torch.float64))
+
+
 def stacked(rows):
     return rows[0]._replace(
         codes=torch.stack([row.codes for row in rows]),
@@ -164,9 +171,10 @@ def run_every_kernel(case, device="cpu"):
         for dtypes in (moments.FIRST_DTYPES, moments.SECOND_DTYPES)
     ]
     factors = moments.Factors(rng.choice([0.0, 0.1]), 0.9, 0.1, 0.999, 0.001, 0.01, 1e-8, 0.9999)
+    most = rng.choice([None, None, torch.zeros(numel, dtype=torch.bfloat16, device=device)])
     for _ in range(3):
-        adam.step(parameter, values(), *state, factors, rng.getrandbits(32))
-    stored = [tensor for moment in state for tensor in moment if tensor is not None]
+        adam_step(parameter, values(), *state, factors, rng.getrandbits(24), most)
+    stored = [tensor for tensor in (*state[0], *state[1], most) if tensor is not None]
     return [
         tensor.cpu()
         for tensor in (*rows[:2], *summed[:2], out, kept.codes, *by_table, parameter, *stored)

@@ -35,7 +35,7 @@ def test_every_kernel_compiles_with_wide_loads_and_no_spills(capability):
     report = json.loads(
         subprocess.check_output([sys.executable, compiler, str(capability)], env=env, timeout=280)
     )
-    assert len(report) == 26
+    assert len(report) == 27
     for name, kernel in report.items():
         assert kernel["wide_loads"] > 0 or name == "decode int2", name  # It loads 4 bytes.
         assert kernel["spilled_bytes"] == 0, name

@@ -150,6 +150,7 @@ def test_a_distributed_checkpoint_of_a_plain_state_dict_loads_whatever_it_holds(
     if source == "format 1":  # It is of the same run.
         old = torch.load(Path(__file__).parents[2] / "fixtures/checkpoint_0.1.1.pt")["checkpoint"]
         saved["state"] = dict(enumerate(old["optim_state_dict"]["state"].values()))
+        saver[1].load_state_dict(saved)
     dcp.save(saved, checkpoint_id=tmp_path)
     model, optimizer = train(*made(), [0])
     model.load_state_dict(saver[0].state_dict())

@@ -239,8 +239,6 @@ def test_a_closure_runs_and_parameters_without_gradients_stay():
 @pytest.mark.parametrize(
     "option",
     [
-        {"amsgrad": True},
-        {"capturable": True},
         {"differentiable": True},
         {"lr": -1},
         {"eps": float("nan")},

@@ -63,7 +63,9 @@ def test_each_format_still_loads_and_continues(version):
         parameter.grad = gradient
     optimizer.step()
     for got, expected in zip(parameters, saved["after_a_step"], strict=True):
-        assert_same_bits(got, expected)
+        # Other random bits may round a 16-bit weight to the other neighbour.
+        apart = 0 if got.dtype == torch.float32 else torch.finfo(got.dtype).eps
+        torch.testing.assert_close(got, expected, rtol=apart, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -137,7 +139,7 @@ def _transpose(moment):
     ("spoil", "message"),
     [
         (lambda saved: saved["param_groups"][0].update(msamp_version=3), "up to 2, but got 3"),
-        (lambda saved: saved["param_groups"][0].update(amsgrad=True), "amsgrad"),
+        (lambda saved: saved["param_groups"][0].update(differentiable=True), "differentiable"),
         (lambda saved: saved["param_groups"][0]["params"].pop(), r"groups of \[2\]"),
         (lambda saved: saved["state"][1].pop("exp_avg"), "a state with step"),
         (lambda saved: saved["state"][1].update(exp_avg=torch.ones(6)), r"shape \(5,\)"),

@@ -16,7 +16,7 @@ TWO_BYTES = {"exp_avg_sq_dtype": torch.uint8}
 
 def test_every_code_reads_as_the_format_says():
     codes = torch.arange(256, dtype=torch.uint8)
-    roots = moments.read_second(moments.Moment(codes, torch.ones(2))).sqrt()
+    roots = moments.read_second(moments.Moment(codes, torch.ones(2)), 256).sqrt()
     assert roots.tolist() == [
         0,
         *(2 ** (code // 16) * (1 + code % 16 / 16) for code in range(1, 256)),

@@ -114,7 +114,11 @@ def test_grad_scaler_drives_a_converted_fused_adam():
         (torch.optim.Adam, {"opt_level": "02"}, "letter O"),
         (torch.optim.Adam, {"gemm": 1}, "gemm must be"),
         (torch.optim.SGD, {}, "but got SGD"),
-        (lambda parameters: torch.optim.Adam(parameters, amsgrad=True), {}, "amsgrad"),
+        (
+            lambda parameters: torch.optim.Adam(parameters, differentiable=True),
+            {},
+            "differentiable",
+        ),
         (lambda parameters: "O2", {}, "Sequential and str"),
     ],
 )

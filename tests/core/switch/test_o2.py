@@ -148,12 +148,12 @@ def test_a_grad_scaler_works():
     assert error(_scaled_step(), 0.1 * exact[0].weight.grad) < 0.08
 
 
-def test_a_list_of_optimizers_has_its_adams_converted_and_the_others_weights_kept():
+def test_a_list_of_optimizers_is_converted_and_only_adams_weights_are_narrowed():
     model = mlp()
     muon = torch.optim.Muon([model[0].weight])
     adam = torch.optim.AdamW([p for p in model.parameters() if p is not model[0].weight])
     assert msamp.initialize(model, given := [muon, adam], "O2", keep_dtype=False)[1] is given
-    assert (type(muon), type(adam)) == (torch.optim.Muon, LBAdamW)
+    assert (type(muon), type(adam)) == (msamp.optim.LBMuon, LBAdamW)
     assert (model[0].weight.dtype, model[2].weight.dtype) == (torch.float32, torch.bfloat16)
     backward(model)
     muon.step(), adam.step()

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from msamp._formats import Format
+from msamp._kernels.adam import Kind, Launch
 from msamp._kernels.backends import addresses_of
 from msamp._kernels.coded import Coded
-from msamp._kernels.moments import Factors, Moment
+from msamp._kernels.moments import NIBBLES
 from msamp._kernels.residuals import most_owed
 from msamp._kernels.segments import Column, Kernel, Stage
 
@@ -31,7 +32,7 @@ instruction_set = INSTRUCTION_SETS[0]
 # The enumerators of csrc/kernels.h.
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _FORMATS = {"e4m3": 0, "e5m2": 1, "int8": 2, "e2m1": 3, "int2": 4}
-_STORAGES = {torch.float32: 0, torch.float16: 1, torch.uint8: 2}
+_STORAGES = {torch.float32: 0, torch.float16: 1, torch.uint8: 2, NIBBLES: 3}
 
 
 def encode(values: Tensor, target: Coded, seed: int | None, keep_scales: bool) -> None:
@@ -66,11 +67,14 @@ def load_table(table: Column, stage: Stage, device: torch.device) -> Kernel:
     return transcode
 
 
-def adam_step(
-    parameter: Tensor, gradient: Tensor, exp_avg: Moment, exp_avg_sq: Moment, by: Factors, seed: int
-) -> None:
-    operands = _values(parameter), _values(gradient), _moment(exp_avg), _moment(exp_avg_sq)
-    _C.adam(*_launch(parameter), *operands, by, seed)
+def load_adam(table: Column, kind: Kind) -> Launch:
+    kinds = _DTYPES[kind[1]], _DTYPES[kind[2]], _STORAGES[kind[3]], _STORAGES[kind[4]]
+
+    def step(slots: object, due: Tensor) -> None:
+        tables = table.ctypes.data, due.data_ptr(), len(table)
+        _C.adam(instruction_set, torch.get_num_threads(), *tables, kinds)
+
+    return step
 
 
 def _launch(tensor: Tensor) -> tuple[str, int, int]:
@@ -93,11 +97,6 @@ def _values(tensor: Tensor) -> tuple[int, int]:
 
 def _format(format: Format) -> tuple[int, bool]:
     return _FORMATS[format.name], format.keeps_small
-
-
-def _moment(moment: Moment) -> tuple[int, int, int]:
-    scales = 0 if moment.scales is None else _address(moment.scales)
-    return _address(moment.codes), scales, _STORAGES[moment.codes.dtype]
 
 
 def _coded(coded: Coded) -> tuple[int, ...]:

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from msamp._formats import FLOAT_DTYPES, INT2, Codec, block_count
 from msamp._kernels import blocks, moments, residuals, segments, two_bits
+from msamp._kernels.adam import Kind, Launch, Slot
 from msamp._kernels.blocks import Sum, power_of_two_above, scale_for
 from msamp._kernels.coded import DECODED_CEILING, SCALE_FLOOR, Coded
-from msamp._kernels.moments import Factors, Moment
-from msamp._kernels.seeds import MASK, advance, random_bits
+from msamp._kernels.moments import Factors
+from msamp._kernels.seeds import MASK, advance, hashed, random_bits
 from msamp._kernels.segments import (
     AMAX,
     AMAXES,
@@ -62,15 +63,25 @@ def load_table(table: Column, stage: Stage, device: torch.device) -> Kernel:
     return transcode
 
 
-def adam_step(
-    parameter: Tensor, gradient: Tensor, exp_avg: Moment, exp_avg_sq: Moment, by: Factors, seed: int
-) -> None:
-    p, g = parameter.float(), gradient.float()
-    if by.l2:
-        g = g + p * by.l2
-    m = moments.read_first(exp_avg, exp_avg_sq, by.beta1) + g * by.gain1
-    v = moments.read_second(exp_avg_sq, by.beta2) + g * by.gain2 * g
-    p = p * by.decay - m * by.step_size / (moments.exact_sqrt(v) + by.eps)
+def load_adam(table: Column, kind: Kind) -> Launch:
+    def step(slots: Sequence[Slot], due: Tensor) -> None:
+        for slot, row in zip(slots, due, strict=True):
+            seed = hashed(hashed(row[1]) + slot[0].numel())
+            _adam_step(slot, Factors(*row[2:].view(torch.float32)), seed)
+
+    return step
+
+
+def _adam_step(slot: Slot, by: Factors, seed: Any) -> None:
+    parameter, gradient, exp_avg, exp_avg_sq, most = slot
+    parameter = parameter.detach().view(-1)
+    p, g = parameter.float(), gradient.detach().view(-1).float()
+    g = (g + p * by.l2).where(by.l2 != 0, g)
+    m = moments.read_first(exp_avg, exp_avg_sq, len(p), by.beta1) + g * by.gain1
+    v = moments.read_second(exp_avg_sq, len(p), by.beta2) + g * by.gain2 * g
+    root = moments.exact_sqrt(v)
+    root = root if most is None else moments.raise_peak(most.view(-1), root)
+    p = p * by.decay - m * by.step_size / (root + by.eps)
 
     # One hash for each block is enough: adding a constant leaves each value's bits uniform. They
     # serve all three roundings, each of which takes its leading bits from a different place.

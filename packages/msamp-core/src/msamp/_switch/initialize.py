@@ -41,7 +41,7 @@ def initialize(
     Args:
         optimizer: One, or a list. They may be wrapped by Accelerate or Lightning.
         opt_level: "O1": FP8 linear layers, and FP8 gradient exchange. "O2": also low-bit
-            Adam.
+            Adam and Muon.
         use_te: Leave Transformer Engine's modules, with their contents, to do their own matmuls.
         gemm: As for `msamp.nn.FP8Linear`.
         keep_dtype: False: at O2, cast the linear layers' weights to bfloat16.
@@ -54,20 +54,21 @@ def initialize(
         raise ValueError(
             "O2 cannot change the dtype of a model that is sharded: leave out keep_dtype=False"
         )
-    adams = list(filter(_convert.is_adam, optimizers)) if level == "O2" else []
-    if level == "O2" and optimizers and not adams:
+    low_bit = list(filter(_convert.can_be_low_bit, optimizers)) if level == "O2" else []
+    if level == "O2" and optimizers and not low_bit:
         raise TypeError(
-            "O2 expects torch.optim.Adam or AdamW, DeepSpeed's FusedAdam, or one of msamp.optim, "
-            "but got "
+            "O2 expects torch.optim.Adam, AdamW or Muon, DeepSpeed's FusedAdam, or one of "
+            "msamp.optim, but got "
             f'{type(_convert.unwrapped(optimizers[0])).__name__}: use opt_level="O1" to keep it'
         )
-    conversions = [_convert.prepare(adam) for adam in adams]
+    conversions = [_convert.prepare(each) for each in low_bit]
     exact = patterns.match(model, exclude_traffic).parameters
 
     theirs = _is_transformer_engine if use_te else lambda name, module: False
     LinearReplacer.replace(model, gemm=gemm, exclude=theirs)
     if narrows:
         # Another optimizer would round the small updates of a bfloat16 weight away.
+        adams = [each for each in low_bit if not _convert.is_muon(each)]
         others = _layers_of_other_optimizers(model, adams, optimizers)
         LinearReplacer.replace(
             model,

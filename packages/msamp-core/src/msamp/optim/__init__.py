@@ -1,8 +1,9 @@
-"""Adam and AdamW with low-bit moments."""
+"""Adam, AdamW and Muon with low-bit state."""
 
 from msamp import _aliases
 from msamp.optim._adam import DSAdam, LBAdam, LBAdamW, stock_state_dict
 from msamp.optim._base import LBOptimizer
+from msamp.optim._muon import LBMuon
 
 FSDPAdam = LBAdam
 FSDPAdamW = LBAdamWBase = LBAdamW
@@ -14,6 +15,7 @@ __all__ = [
     "LBAdam",
     "LBAdamW",
     "LBAdamWBase",
+    "LBMuon",
     "LBOptimizer",
     "stock_state_dict",
 ]

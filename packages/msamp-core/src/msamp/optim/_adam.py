@@ -1,36 +1,35 @@
 """The optimizers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import Optimizer, ParamsT, StateDict
+from torch.optim.optimizer import ParamsT, StateDict
 
-from msamp._formats import FLOAT_DTYPES
-from msamp._kernels import adam, seeds
-from msamp._kernels.backends import refuse_capture
-from msamp.optim import _planner, _settings, _shards, _state
-from msamp.optim._base import LBOptimizer
+from msamp.optim import _momentum, _settings, _shards, _state
+from msamp.optim._low_bit import LowBit
 from msamp.optim._moment_tensor import NAMES, Moments
+from msamp.optim._stepping import Stepper
 
 
-class LBAdam(LBOptimizer):
+class LBAdam(LowBit):
     """`torch.optim.Adam` with block-scaled low-bit moments, and its arguments.
 
     16-bit parameters are updated with stochastic rounding. `foreach` and `fused` change nothing,
-    since the step is always fused. `amsgrad`, `capturable` and `differentiable` are refused.
+    since the step is always fused. `differentiable` is refused.
 
     Args:
-        exp_avg_dtype: The first moment's storage: uint8 (FP8), float16 or float32. None: uint8,
-            but float16 while beta1 is over 0.95.
-        exp_avg_sq_dtype: The second moment's storage: uint8, float16 or float32.
+        exp_avg_dtype: The first moment's storage: uint4, uint8 (FP8), float16 or float32. None:
+            uint8, but float16 while beta1 is over 0.95.
+        exp_avg_sq_dtype: The second moment's storage: uint4, uint8, float16 or float32.
         bias_correction: False leaves out Adam's correction for moments that start at zero.
         tensor_scale: MS-AMP's. Low-bit moments are always scaled, so they refuse False.
         set_grad_none: As in `LBOptimizer`.
     """
 
     __module__ = "msamp.optim"  # Saved files name the public path.
+    _states = _state
 
     def __init__(
         self,
@@ -108,6 +107,11 @@ class LBAdam(LBOptimizer):
             if (wrapper := vars(self).pop("_hidden_step")) is not None:
                 vars(self)["step"] = wrapper
 
+    @classmethod
+    def _checked(cls, group: Mapping[str, Any]) -> dict[str, Any]:
+        decoupled = group["decoupled_weight_decay"] or issubclass(cls, LBAdamW)  # As torch's AdamW.
+        return _settings.checked({**group, "decoupled_weight_decay": decoupled})
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):  # torch refuses anything else.
             param_group.update(_settings.checked(_settings.over(self.defaults, param_group)))
@@ -122,30 +126,9 @@ class LBAdam(LBOptimizer):
         if "_hidden_step" in vars(self):  # Reached through a wrapper of this optimizer.
             return loss
         scale = 1.0 if (given := getattr(self, "grad_scale", None)) is None else float(given)
-        due = [(p, p.grad, group) for p, group in self._parameters() if p.grad is not None]
-        for parameter, gradient, group in due:  # All first, so that a refusal leaves no half step.
-            if gradient.layout != torch.strided:
-                raise ValueError(
-                    "low-bit Adam does not support sparse gradients, but got one of shape "
-                    f"{tuple(gradient.shape)}: give that parameter to torch.optim.SparseAdam"
-                )
-            check_dtype(parameter)
-            check_dtype(gradient)
-            refuse_capture("low-bit Adam's step", parameter.device, "its count and learning rate")
-            self._held(parameter, group)
-        with torch.no_grad():
-            for parameter, gradient, group in due:
-                self._update(parameter, gradient, group, scale)
+        stepper = vars(self).get("_stepper") or vars(self).setdefault("_stepper", Stepper())
+        stepper.step(self.param_groups, self.state, scale)
         return loss
-
-    def state_dict(self) -> StateDict:
-        """Return the state, low-bit as it is held.
-
-        Where it may be resharded, the moments are float32 values instead, which load back without
-        a change: for sharded parameters, and whenever torch.distributed asks.
-        """
-        everywhere = _shards.is_asked_by_a_resharder()
-        return self._state_dict(lambda p: everywhere or _shards.is_sharded(p), lends=everywhere)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -158,30 +141,6 @@ class LBAdam(LBOptimizer):
         """Return a state that torch's Adam or AdamW loads, with the moments in float32."""
         return stock_state_dict(self._state_dict(lambda parameter: True))
 
-    def load_state_dict(self, state_dict: StateDict) -> None:
-        """Continue from the state of a low-bit or a stock Adam. A refused one changes nothing.
-
-        As in torch, the saved settings replace this optimizer's, where there are any.
-        """
-        states: dict[Tensor, dict[str, Any]] = {}
-
-        # torch would cast the state to the parameters' dtype, so it gets only the settings. As
-        # hooks, these run after the user's pre-hooks and before their post-hooks.
-        def take_states(_: Optimizer, saved: StateDict) -> StateDict:
-            groups = self._loaded_groups(saved["param_groups"])
-            for ours, group in zip(self.param_groups, groups, strict=True):
-                for parameter, key in zip(ours["params"], group["params"], strict=True):
-                    if saved["state"].get(key):
-                        states[parameter] = _state.loaded(saved["state"][key], parameter, group)
-            vars(self).pop("_lent", None)
-            return {"state": {}, "param_groups": groups}
-
-        with (
-            self.register_load_state_dict_pre_hook(take_states),
-            self.register_load_state_dict_post_hook(lambda _: self.state.update(states), True),
-        ):
-            super().load_state_dict(state_dict)
-
     def get_moment(self, parameter: Tensor, name: str) -> Tensor:
         """Return a copy of "exp_avg" or "exp_avg_sq" in float32, shaped like `parameter`."""
         return _shards.sharded_like(self._stepped(parameter, name).read(name), parameter)
@@ -189,46 +148,6 @@ class LBAdam(LBOptimizer):
     def set_moment(self, parameter: Tensor, name: str, values: Tensor) -> None:
         """Replace "exp_avg" or "exp_avg_sq" with `values`, rounded to the storage that it has."""
         self._stepped(parameter, name).write(name, _state.own_values(name, values, parameter))
-
-    def _update(
-        self, parameter: Tensor, gradient: Tensor, group: dict[str, Any], scale: float
-    ) -> None:
-        if not (state := self.state[parameter]):
-            state = self.state[parameter] = _state.fresh(parameter, group)
-        both = _state.moments_of(state)
-        assert both is not None
-        step = int(state["step"]) + 1
-        local = _shards.local(parameter)
-        values = local.contiguous()
-        # The parameter's place in the optimizer is left out of the seed: copies of one weight, as
-        # in two pipeline stages, have different places and must be rounded alike.
-        seed = seeds.derive(step, values.numel())
-        assert seed is not None
-        adam.step(
-            values.view(-1),
-            _shards.local_like(gradient, parameter).resolve_neg().contiguous().view(-1),
-            both.exp_avg,
-            both.exp_avg_sq,
-            _settings.factors(group, step, scale),
-            seed,
-        )
-        if values is not local:
-            local.copy_(values)
-        torch.autograd.graph.increment_version(parameter)
-        state["step"] += 1
-
-    def _parameters(self) -> Iterator[tuple[Tensor, dict[str, Any]]]:
-        return ((p, group) for group in self.param_groups for p in group["params"])
-
-    def _held(self, parameter: Tensor, group: dict[str, Any]) -> None:
-        """Take in what other code has put in the state, and follow a change of the dtypes."""
-        if not (state := self.state.get(parameter)):
-            return
-        self.state[parameter] = _state.held(state, parameter, group)
-
-    def _hold_all(self) -> None:
-        for parameter, group in self._parameters():
-            self._held(parameter, group)
 
     def _stepped(self, parameter: Tensor, name: str) -> Moments:
         if name not in NAMES:
@@ -243,57 +162,6 @@ class LBAdam(LBOptimizer):
         both = _state.moments_of(self.state[parameter])
         assert both is not None
         return both
-
-    def _take_back(self) -> None:
-        """Load the float32 copies from `state_dict` whose step has changed since.
-
-        torch.distributed.checkpoint loads into them in place, and expects that to be enough.
-        """
-        for parameter, (step, copy, group) in vars(self).pop("_lent", {}).items():
-            if float(copy["step"]) == step:
-                continue
-            if "exp_avg" not in copy:
-                raise RuntimeError(
-                    "a checkpoint was loaded into a copy of low-bit Adam's state, which has not "
-                    "changed the optimizer: pass it to set_state_dict or load_state_dict"
-                )
-            self.state[parameter] = _state.loaded(copy, parameter, group)
-
-    def _state_dict(self, wants_real: Callable[[Tensor], bool], lends: bool = False) -> StateDict:
-        self._take_back()
-        self._hold_all()
-        _planner.extend()
-
-        def decode(_: Optimizer, saved: StateDict) -> None:
-            keys = (key for group in saved["param_groups"] for key in group["params"])
-            for key, (parameter, group) in zip(keys, self._parameters(), strict=True):
-                if (state := saved["state"].get(key)) and wants_real(parameter):
-                    saved["state"][key] = copy = _state.with_real_moments(state, parameter)
-                    if lends:  # Only a new optimizer keeps the moments: they are not for saving.
-                        step = float(copy["step"])
-                        kept = dict(copy) if step <= 1 else {"step": copy["step"]}
-                        vars(self).setdefault("_lent", {})[parameter] = step, kept, group
-                elif state:
-                    saved["state"][key] = _state.saved(state)
-
-        with self.register_state_dict_post_hook(decode, prepend=True):
-            return super().state_dict()
-
-    def _loaded_groups(self, saved: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        expected, got = (
-            [len(g["params"]) for g in groups] for groups in (self.param_groups, saved)
-        )
-        if expected != got:
-            raise ValueError(
-                f"this optimizer has groups of {expected} parameters, but the saved state has {got}"
-            )
-        groups = [
-            {key: ours[key] for key in self.defaults if key in ours} | theirs
-            for ours, theirs in zip(self.param_groups, saved, strict=True)
-        ]
-        for group in groups:
-            group["decoupled_weight_decay"] |= isinstance(self, LBAdamW)  # As torch's AdamW does.
-        return [_settings.checked(group) for group in groups]
 
 
 class LBAdamW(LBAdam):
@@ -348,7 +216,9 @@ def stock_state_dict(saved: StateDict) -> StateDict:
         )
     return saved | {
         "state": {
-            key: state | {name: _state.decoded(state, name) for name in NAMES if name in state}
+            key: state
+            | {name: _state.decoded(state, name) for name in NAMES if name in state}
+            | {name: _momentum.decoded(state[name]) for name in [_momentum.NAME] if name in state}
             for key, state in states.items()
         },
         "param_groups": [
@@ -356,12 +226,3 @@ def stock_state_dict(saved: StateDict) -> StateDict:
             for group in groups
         ],
     }
-
-
-def check_dtype(tensor: Tensor) -> None:
-    """Raise unless the kernels can step a parameter or gradient of this dtype."""
-    if tensor.dtype not in FLOAT_DTYPES:
-        raise TypeError(
-            "low-bit Adam expects float32, bfloat16 or float16 parameters and gradients, but got "
-            f"{tensor.dtype} of shape {tuple(tensor.shape)}"
-        )

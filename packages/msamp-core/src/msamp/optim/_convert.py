@@ -1,4 +1,4 @@
-"""Turns a stock Adam into a low-bit one, in place."""
+"""Turns a stock Adam or Muon into a low-bit one, in place."""
 
 import weakref
 from collections.abc import Callable
@@ -7,12 +7,16 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from msamp.optim import _settings, _state
-from msamp.optim._adam import DSAdam, LBAdam, LBAdamW, check_dtype
+from msamp.optim import _settings
+from msamp.optim._adam import DSAdam, LBAdam, LBAdamW
+from msamp.optim._low_bit import LowBit
+from msamp.optim._muon import LBMuon
+from msamp.optim._stepping import check_dtype
 
-_LOW_BIT: dict[type[Optimizer], type[LBAdam]] = {
+_LOW_BIT: dict[type[Optimizer], type[LowBit]] = {
     torch.optim.Adam: LBAdam,
     torch.optim.AdamW: LBAdamW,
+    torch.optim.Muon: LBMuon,
 }
 _WRAPPERS = ("AcceleratedOptimizer", "LightningOptimizer", "_FabricOptimizer")
 
@@ -24,9 +28,13 @@ def unwrapped(optimizer: Optimizer) -> Optimizer:
     return unwrapped(wrapper.optimizer) if wraps else optimizer
 
 
-def is_adam(optimizer: Optimizer) -> bool:
+def is_muon(optimizer: Optimizer) -> bool:
+    return isinstance(unwrapped(optimizer), torch.optim.Muon)
+
+
+def can_be_low_bit(optimizer: Optimizer) -> bool:
     inner = unwrapped(optimizer)
-    return isinstance(inner, LBAdam) or type(inner) in _LOW_BIT or _is_deepspeeds(inner)
+    return isinstance(inner, LowBit) or type(inner) in _LOW_BIT or _is_deepspeeds(inner)
 
 
 def _is_deepspeeds(optimizer: Optimizer) -> bool:
@@ -37,6 +45,8 @@ def _is_deepspeeds(optimizer: Optimizer) -> bool:
 
 def _missing_defaults(optimizer: Any) -> dict[str, Any]:
     """Return the settings of low-bit Adam that a stock one may lack."""
+    if is_muon(optimizer):
+        return {}
     if not _is_deepspeeds(optimizer):
         return _settings.OWN_DEFAULTS
     like = torch.optim.Adam([torch.empty(0)], decoupled_weight_decay=bool(optimizer.adam_w_mode))
@@ -44,12 +54,12 @@ def _missing_defaults(optimizer: Any) -> dict[str, Any]:
 
 
 def prepare(given: Optimizer) -> Callable[[], None]:
-    """Check that an Adam can become low-bit, and return the function that makes it so.
+    """Check that an optimizer can become low-bit, and return the function that makes it so.
 
     It stays the same object, so its schedulers, hooks and every other reference to it still hold.
     """
     optimizer = unwrapped(given)
-    if isinstance(optimizer, LBAdam):
+    if isinstance(optimizer, LowBit):
         return lambda: None
     if getattr(given, "scaler", None) is not None:
         raise ValueError(
@@ -61,21 +71,21 @@ def prepare(given: Optimizer) -> Callable[[], None]:
         raise ValueError(
             "this optimizer's step has been replaced: call msamp.initialize before that"
         )
-    defaults = _missing_defaults(optimizer)
-    groups = [
-        _settings.checked(_settings.over(defaults, group)) for group in optimizer.param_groups
-    ]
+    defaults, low_bit = _missing_defaults(optimizer), _LOW_BIT.get(type(optimizer), DSAdam)
+    groups = [low_bit._checked(_settings.over(defaults, group)) for group in optimizer.param_groups]
     states = {}
     for group in groups:
         for parameter in group["params"]:
             if parameter.requires_grad:
                 check_dtype(parameter)
             if optimizer.state.get(parameter):
-                states[parameter] = _state.loaded(optimizer.state[parameter], parameter, group)
+                states[parameter] = low_bit._states.loaded(
+                    optimizer.state[parameter], parameter, group
+                )
 
     def convert() -> None:
         stock, bases = type(optimizer), type(given).__bases__
-        optimizer.__class__ = low_bit = _LOW_BIT.get(stock, DSAdam)
+        optimizer.__class__ = low_bit
         if given is not optimizer and bases[-1] is stock:  # Lightning's imitate what they wrap.
             given.__class__ = type(type(given).__name__, (*bases[:-1], low_bit), {})
         optimizer._patch_step_function()  # As Optimizer.__init__ does: it runs the step hooks.

@@ -25,14 +25,16 @@ class Moments:
     def read(self, name: str) -> Tensor:
         """Return a copy in float32."""
         if name == "exp_avg":
-            return self.laid_out(moments.read_first(self.exp_avg, self.exp_avg_sq))
-        return self.laid_out(moments.read_second(self.exp_avg_sq))
+            return self.laid_out(
+                moments.read_first(self.exp_avg, self.exp_avg_sq, self.like.numel())
+            )
+        return self.laid_out(moments.read_second(self.exp_avg_sq, self.like.numel()))
 
     def write(self, name: str, values: Tensor) -> None:
         """Round `values` into the storage that the moment has."""
         first = flat = values.reshape(-1)
         if name == "exp_avg_sq":
-            first = moments.read_first(self.exp_avg, self.exp_avg_sq)
+            first = moments.read_first(self.exp_avg, self.exp_avg_sq, len(flat))
             moments.write_second(self.exp_avg_sq, flat)
         moments.write_first(self.exp_avg, self.exp_avg_sq, first)
 
@@ -59,12 +61,14 @@ class MomentTensor(Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    moments: Moments
+    moments: Any
+    """`Moments`, or Muon's `Momentum`."""
     which: str
+    is_whole: bool
 
     @staticmethod
-    def __new__(cls, moments: Moments, which: str, view: Tensor | None = None) -> "MomentTensor":
-        like, device = moments.like if view is None else view, moments.exp_avg.codes.device
+    def __new__(cls, moments: Any, which: str, view: Tensor | None = None) -> "MomentTensor":
+        like, device = moments.like if view is None else view, getattr(moments, which).codes.device
         tensor = Tensor._make_wrapper_subclass(
             cls,
             like.shape,
@@ -74,12 +78,8 @@ class MomentTensor(Tensor):
             device=device,
         )
         tensor.moments, tensor.which = moments, which
+        tensor.is_whole = (like.shape, like.stride()) == (moments.like.shape, moments.like.stride())
         return tensor
-
-    @property
-    def is_whole(self) -> bool:
-        like = self.moments.like
-        return (self.shape, self.stride()) == (like.shape, like.stride())
 
     @property
     def _stored(self) -> Moment:

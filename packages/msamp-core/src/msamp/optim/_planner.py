@@ -16,7 +16,7 @@ from msamp.optim import _shards, _state
 from msamp.optim._moment_tensor import NAMES, Moments
 from msamp.optim._settings import OWN_DEFAULTS
 
-_PARTS = ("", "codes", "scales", "version")
+_PARTS = ("", "codes", "scales", "version", "shape")
 
 
 def extend() -> None:
@@ -42,8 +42,9 @@ def _fit(planner: Any, stored: dict[str, Any]) -> None:
     wanted = planner.state_dict
     for key in [key for key in wanted if key not in stored]:
         group, _, name = key.rpartition(".")
-        if name in OWN_DEFAULTS and f"{group}.msamp_version" in planner.mappings:
-            del wanted[key]
+        is_our_setting = name in OWN_DEFAULTS and f"{group}.msamp_version" in planner.mappings
+        if is_our_setting or (name == "step" and f"{group}.momentum_buffer" in stored):
+            del wanted[key]  # torch's Muon counts no steps.
     states = {key.rpartition(".")[0] for key in wanted if key.endswith(".step")}
     waiting = {s: _Detour(planner, stored, s) for s in states if _is_unlike(wanted, stored, s)}
     if not waiting:
@@ -102,7 +103,7 @@ class _Detour:
             return
         for name in reversed(NAMES):
             values, target = _state.decoded(self._found, name), self._targets[name]
-            shape = (target["codes"] if isinstance(target, dict) else target).shape
+            shape = (_state.like_of(target) if isinstance(target, dict) else target).shape
             if values.shape not in (shape, (shape.numel(),)):
                 raise ValueError(f"the checkpoint's {name} has shape {values.shape}, not {shape}")
             if isinstance(target, dict):
@@ -114,9 +115,8 @@ class _Detour:
         first, second = (_state.flat_moment(each, self._targets[each]) for each in NAMES)
         both = Moments(first, second, torch.empty(values.shape, device="meta"))
         both.write(name, values.to(first.codes.device))
-        codes = self._targets[name][
-            "codes"
-        ]  # Unless they are contiguous, the flat ones are a copy.
+        # Unless they are contiguous, the flat ones are a copy.
+        codes = self._targets[name]["codes"]
         codes.copy_(getattr(both, name).codes.view(codes.shape))
 
 

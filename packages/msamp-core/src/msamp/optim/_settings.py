@@ -1,12 +1,12 @@
 """A parameter group's settings: what they may be, and what they mean for a step."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from msamp._kernels.moments import FIRST_DTYPES, SECOND_DTYPES, Factors
+from msamp._kernels.moments import FIRST_DTYPES, NIBBLES, SECOND_DTYPES, Factors
 
 FORMAT_VERSION = 2
 """In format 1 the first moment had no unit, and codes had no shape."""
@@ -32,9 +32,8 @@ def checked(group: Mapping[str, Any]) -> dict[str, Any]:
     """Return these settings as a group holds them. Raise unless low-bit Adam can follow them."""
     if (version := group["msamp_version"]) not in range(1, FORMAT_VERSION + 1):
         raise ValueError(f"low-bit Adam reads formats up to {FORMAT_VERSION}, but got {version!r}")
-    for option in ("amsgrad", "capturable", "differentiable"):
-        if group.get(option):
-            raise ValueError(f"low-bit Adam does not support {option}=True")
+    if group.get("differentiable"):
+        raise ValueError("low-bit Adam does not support differentiable=True")
     for name in ("lr", "eps", "weight_decay"):
         if not group[name] >= 0:
             raise ValueError(f"low-bit Adam expects {name} of 0 or more, but got {group[name]!r}")
@@ -56,34 +55,48 @@ def storage(group: Mapping[str, Any], moment: str) -> torch.dtype:
     """Return the dtype in which a group stores "exp_avg" or "exp_avg_sq"."""
     setting = group[f"{moment}_dtype"]
     for dtype in DTYPES[moment]:
-        if setting in (dtype, _name(dtype)):
+        if setting in (_asked_as(dtype), _name(dtype)):
             widens = moment == "exp_avg" and dtype == torch.uint8 and group["exp_avg_widens"]
             return (
                 torch.float16 if widens and group["betas"][0] > HIGHEST_BETA1_IN_A_BYTE else dtype
             )
+    choices = tuple(map(_asked_as, DTYPES[moment]))
     raise ValueError(
-        f"low-bit Adam expects {moment}_dtype to be one of {DTYPES[moment]}, but got {setting!r}"
+        f"low-bit Adam expects {moment}_dtype to be one of {choices}, but got {setting!r}"
     )
 
 
-def factors(group: Mapping[str, Any], step: int, loss_scale: float) -> Factors:
-    """Return the kernel's numbers for a parameter's `step`, which counts from 1."""
-    lr, weight_decay = float(group["lr"]), float(group["weight_decay"])
-    beta1, beta2 = map(float, group["betas"])
-    bias1, bias2 = (1 - beta1**step, 1 - beta2**step) if group["bias_correction"] else (1, 1)
+def factors(group: Mapping[str, Any], steps: Tensor, loss_scale: float) -> Tensor:
+    """Return a row of `Factors` for each step, which counts from 1. It reads nothing from a GPU."""
+    steps = steps.double()
+
+    def number(value: Any) -> Any:
+        stays = isinstance(value, Tensor) and value.device == steps.device
+        return value.detach().double().reshape(()) if stays else float(value)
+
+    lr, weight_decay, beta1, beta2 = map(
+        number, (group["lr"], group["weight_decay"], *group["betas"])
+    )
+    one = torch.ones_like(steps)
+    bias1, bias2 = (1 - beta**steps if group["bias_correction"] else one for beta in (beta1, beta2))
     decoupled = group["decoupled_weight_decay"]
     sign = -1 if group["maximize"] else 1  # -g + p * wd is -(g - p * wd), with the same square.
-    return Factors(
+    each = Factors(
         l2=0.0 if decoupled else sign * weight_decay * loss_scale,
         beta1=beta1,
         gain1=sign * (1 - beta1) / loss_scale,
         beta2=beta2,
         gain2=(1 - beta2) / loss_scale**2,
-        step_size=lr / bias1 * math.sqrt(bias2),
-        eps=float(group["eps"]) * math.sqrt(bias2),
+        step_size=lr / bias1 * bias2.sqrt(),
+        eps=float(group["eps"]) * bias2.sqrt(),
         decay=1 - lr * weight_decay if decoupled else 1.0,
     )
+    return torch.stack([one * factor for factor in each], dim=1)
+
+
+def _asked_as(dtype: torch.dtype) -> torch.dtype:
+    return torch.uint4 if dtype == NIBBLES else dtype  # type: ignore[attr-defined]
 
 
 def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+    return str(_asked_as(dtype)).removeprefix("torch.")

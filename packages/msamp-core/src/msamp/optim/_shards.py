@@ -53,6 +53,15 @@ def local_like(tensor: Tensor, parameter: Tensor) -> Tensor:
     return local(dtensor if same else dtensor.redistribute(mesh, placements))
 
 
+def local_pair(parameter: Any, gradient: Any) -> tuple[Tensor, Tensor]:
+    """Return `local` and `local_like`. The usual DTensors go without a dispatch, which is slow."""
+    if type(parameter) is type(gradient) is getattr(_module(), "DTensor", None):
+        pair = parameter._local_tensor, gradient._local_tensor
+        if type(pair[0]) is type(pair[1]) is Tensor and parameter.placements == gradient.placements:
+            return pair
+    return local(parameter), local_like(gradient, parameter)
+
+
 def unwrapped(value: Any) -> Any:
     """Return what a DTensor holds on this rank, and anything else as it is."""
     return value if _dtensor(value) is None else value._local_tensor

@@ -19,6 +19,8 @@ from msamp.optim import _shards
 from msamp.optim._moment_tensor import NAMES, Moments, MomentTensor
 from msamp.optim._settings import DTYPES, FORMAT_VERSION, storage
 
+PEAK = "max_exp_avg_sq"
+"""AMSGrad's, a plain bfloat16 tensor."""
 _PARTS = {f"{name}_{part}": (name, part) for name in NAMES for part in Moment._fields}
 
 
@@ -57,7 +59,7 @@ class State(dict[str, Any]):
     def _moments(self, key: str) -> Moments:
         if (own := _own(self.get(_PARTS[key][0]))) is None:
             raise KeyError(key)
-        return own.moments
+        return own.moments  # type: ignore[no-any-return]
 
 
 register_pytree_node(
@@ -70,7 +72,8 @@ register_pytree_node(
 @torch.inference_mode(False)
 def fresh(parameter: Tensor, group: Mapping[str, Any]) -> State:
     """Return the state before the first step."""
-    return _holding({"step": _counter(0)}, _zeros(parameter, group), parameter)
+    state = _holding({"step": _counter(0)}, _zeros(parameter, group), parameter)
+    return _completed(state, parameter, group)
 
 
 def moments_of(state: Mapping[str, Any]) -> Moments | None:
@@ -99,8 +102,27 @@ def held(state: dict[str, Any], parameter: Tensor, group: Mapping[str, Any]) -> 
         state.update(new)
     elif not _is_stored_as(both, group):
         vars(both).update(vars(moments_of(loaded(state, parameter, group))))
-    if not isinstance(state.get("step"), Tensor):
-        state["step"] = _counter(state.get("step"))
+    return _completed(state, parameter, group)
+
+
+@torch.inference_mode(False)
+def _completed(state: State, parameter: Tensor, group: Mapping[str, Any]) -> State:
+    """Give the count and AMSGrad's peak the form that the group's settings need."""
+    local, step = _shards.local(parameter), state.get("step")
+    device = local.device if group.get("capturable") else torch.device("cpu")
+    if not isinstance(step, Tensor) or (step.device, step.dtype, step.dim()) != (
+        device,
+        torch.float32,
+        0,
+    ):
+        state["step"] = _counter(step).to(device)
+    if group.get("amsgrad"):
+        peak = state.get(PEAK, state["exp_avg_sq"])
+        own = _shards.unwrapped(peak)
+        is_held = isinstance(own, Tensor) and own.shape == local.shape and own.is_contiguous()
+        if not (is_held and (own.dtype, own.device) == (torch.bfloat16, local.device)):
+            own = own_values(PEAK, peak, parameter).to(torch.bfloat16).contiguous()
+            state[PEAK] = _shards.sharded_like(own, parameter)
     return state
 
 
@@ -131,7 +153,9 @@ def loaded(given: Mapping[str, Any], parameter: Tensor, group: Mapping[str, Any]
                 both.write(name, values)
             else:  # Format 1 kept no shape.
                 both.write(name, own_values(name, values.reshape(parameter.shape), parameter))
-    return _holding(state, both, parameter)
+    if isinstance(state.get(PEAK), Tensor):
+        state[PEAK] = state[PEAK].clone()
+    return _completed(_holding(state, both, parameter), parameter, group)
 
 
 def own_values(name: str, values: Any, parameter: Tensor) -> Tensor:
@@ -148,13 +172,20 @@ def decoded(state: Mapping[str, Any], name: str, device: Any = None) -> Any:
     """Return a moment of a saved state as real values, with the shape and layout of its codes."""
     if not isinstance(entry := state[name], Mapping):
         return entry
-    own = flat_moment(name, entry, device)
+    own, like = flat_moment(name, entry, device), like_of(entry)
     if name == "exp_avg_sq":
-        flat = moments.read_second(own)
+        flat = moments.read_second(own, like.numel())
     else:
         second = flat_moment(NAMES[1], state[NAMES[1]], device) if "version" in entry else None
-        flat = moments.read_first(own, second)
-    return Moments(own, own, _like(entry["codes"])).laid_out(flat)
+        flat = moments.read_first(own, second, like.numel())
+    return Moments(own, own, like).laid_out(flat)
+
+
+def like_of(entry: Any) -> Tensor:
+    """Return a tensor without memory that is laid out as a saved moment's values."""
+    if isinstance(entry, Mapping) and "shape" in entry:
+        return torch.empty(entry["shape"].tolist(), device="meta")
+    return _like(entry["codes"] if isinstance(entry, Mapping) else entry)
 
 
 def saved(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -169,7 +200,11 @@ def saved(state: Mapping[str, Any]) -> dict[str, Any]:
         elif own.which != name or (own is first and not _is_relative(first, second)):
             nested[name] = own.moments.read(own.which)
         else:
-            nested[name] = {"codes": own.moments.laid_out(codes), "scales": scales}
+            nested[name] = {"codes": codes, "scales": scales}
+            if codes.dtype == moments.NIBBLES:  # Packed codes cannot have their weight's shape.
+                nested[name]["shape"] = torch.tensor(own.shape, dtype=torch.int64, device="cpu")
+            else:
+                nested[name]["codes"] = own.moments.laid_out(codes)
             if own is first:  # ZeroRedundancyOptimizer parts a state from its group's version.
                 nested[name]["version"] = torch.tensor(FORMAT_VERSION, device="cpu").byte()
     return nested
@@ -183,6 +218,7 @@ def with_real_moments(state: Mapping[str, Any], parameter: Tensor) -> dict[str, 
     both = moments_of(state)
     assert both is not None
     real = {name: _shards.sharded_like(both.read(name), parameter) for name in NAMES}
+    real |= {PEAK: state[PEAK].float()} if PEAK in state else {}
     return {**state, **real, "step": _counter(state["step"])}
 
 
@@ -223,7 +259,7 @@ def _as_saved(state: Mapping[str, Any], local: Tensor) -> Moments | None:
     first = state["exp_avg"]
     if not (isinstance(first, Mapping) and "version" in first):
         return None
-    if first["codes"].shape != local.shape:
+    if like_of(first).shape != local.shape:
         return None
     one, two = (flat_moment(name, state[name]) for name in NAMES)
     return Moments(one, two, _like(local)).copied_to(local.device)
@@ -236,7 +272,7 @@ def flat_moment(name: str, entry: Any, device: Any = None) -> Moment:
         raise ValueError(f"low-bit Adam cannot read {name} in format {int(parts['version'])}")
     codes, scales = parts["codes"].to(device).reshape(-1), parts.get("scales")
     moment = Moment(codes, None if scales is None else scales.to(device))
-    adam.check_moment(name, moment, DTYPES[name], codes)
+    adam.check_moment(name, moment, DTYPES[name], like_of(entry).numel(), codes.device)
     return moment
 
 
@@ -248,7 +284,7 @@ def _check_shape(name: str, entry: Any, parameter: Tensor) -> None:
             f"low-bit Adam expects {name} as real values, or as codes and scales, but got "
             f"{type(entry).__name__}: set_moment replaces a moment"
         )
-    shapes = [parameter.shape]
+    values, shapes = like_of(entry), [parameter.shape]
     if is_coded:
         local = _shards.local(parameter)
         shapes += [local.shape, torch.Size([parameter.numel()]), torch.Size([local.numel()])]

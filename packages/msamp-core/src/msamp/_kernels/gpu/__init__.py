@@ -4,8 +4,8 @@ FP8 is made with integer arithmetic, which needs no FP8 hardware and which Trito
 gets right. Divisions round to nearest and no multiply is fused with an add, as on the CPU.
 """
 
-from msamp._kernels.gpu.adam import adam_step
+from msamp._kernels.gpu.adam import load_adam
 from msamp._kernels.gpu.codec import decode, encode, try_a_launch
 from msamp._kernels.gpu.segments import bind, load_table
 
-__all__ = ["adam_step", "bind", "decode", "encode", "load_table", "try_a_launch"]
+__all__ = ["bind", "decode", "encode", "load_adam", "load_table", "try_a_launch"]

@@ -19,6 +19,12 @@ def launch(kernel: Any, programs: int, device: torch.device, **arguments: Any) -
         kernel[(programs,)](**arguments, **OPTIONS)
 
 
+def upload(array: Any, device: torch.device) -> Tensor:
+    """From pinned memory, or the host would wait for the stream."""
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
 def memory(tensor: Tensor | None) -> Tensor | None:
     """Pass bfloat16 as int16: the kernels convert it themselves, since the interpreter cannot."""
     return (

@@ -15,7 +15,7 @@ from msamp._kernels import backends, reference, residuals, segments
 from msamp._kernels.backends import addresses_of
 from msamp._kernels.gpu import two_bits
 from msamp._kernels.gpu.blocks import E2M1, INT2, codes_for, decoded, sum_rows, with_new_scales
-from msamp._kernels.gpu.launch import launch, signed
+from msamp._kernels.gpu.launch import launch, signed, upload
 from msamp._kernels.gpu.numerics import (
     CEILING_BITS,
     FLOOR_BITS,
@@ -60,7 +60,7 @@ def bind(tensors: Sequence[Tensor | None], device: torch.device) -> Bound:
     if backends.is_capturing(device):
         filled = [torch.full((), each, dtype=torch.int64, device=device) for each in addresses]
         return Bound(tensors, torch.stack(filled))
-    return Bound(tensors, _upload(np.array(addresses, np.int64), device))
+    return Bound(tensors, upload(np.array(addresses, np.int64), device))
 
 
 def load_table(table: Column, stage: Stage, device: torch.device) -> Kernel:
@@ -84,8 +84,8 @@ def load_table(table: Column, stage: Stage, device: torch.device) -> Kernel:
         _transcode,
         len(tiles),
         device,
-        table=_upload(table, device),
-        tiles=_upload(tiles, device),
+        table=upload(table, device),
+        tiles=upload(tiles, device),
         row_bytes=stage.row_bytes,
         weight=stage.weight,
         shrink=stage.shrink,
@@ -104,12 +104,6 @@ def load_table(table: Column, stage: Stage, device: torch.device) -> Kernel:
         start(addresses=bound.addresses, scratch=scratch, seed=seed)
 
     return transcode
-
-
-def _upload(array: Column, device: torch.device) -> Tensor:
-    """From pinned memory, or the host would wait for the stream."""
-    tensor = torch.from_numpy(np.ascontiguousarray(array))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 @triton.jit(do_not_specialize=["seed"])

@@ -1,0 +1,80 @@
+"""Muon with its momentum in about one byte."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.optim._muon import muon
+from torch.optim.optimizer import StateDict
+
+from msamp._kernels.backends import refuse_capture
+from msamp.optim import _momentum, _shards
+from msamp.optim._low_bit import LowBit
+from msamp.optim._stepping import check_dtype
+
+_SETTINGS = (
+    "lr",
+    "weight_decay",
+    "momentum",
+    "nesterov",
+    "ns_coefficients",
+    "eps",
+    "ns_steps",
+    "adjust_lr_fn",
+)
+
+
+class LBMuon(LowBit, torch.optim.Muon):
+    """`torch.optim.Muon` with a low-bit momentum, and its arguments.
+
+    Each step is torch's own, on one decoded momentum at a time.
+    """
+
+    __module__ = "msamp.optim"
+    _states = _momentum
+
+    @classmethod
+    def _checked(cls, group: Mapping[str, Any]) -> dict[str, Any]:
+        torch.optim.Muon([torch.empty(0, 0)], **{name: group[name] for name in _SETTINGS})
+        if not 0 <= group["ns_steps"] < 100 or len(group["ns_coefficients"]) != 3:
+            raise ValueError("LBMuon expects ns_steps below 100, and three ns_coefficients")
+        return dict(group)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict):  # torch refuses anything else.
+            self._checked(self.defaults | param_group)
+        super().add_param_group(param_group)
+
+    @torch._disable_dynamo
+    def lb_step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update each parameter that has a gradient. Return what `closure` returns."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._take_back()
+        due = [(p, p.grad, group) for p, group in self._parameters() if p.grad is not None]
+        for parameter, gradient, group in due:  # All first, so that a refusal leaves no half step.
+            if gradient.layout != torch.strided or gradient.dim() != 2:
+                raise ValueError(
+                    "LBMuon expects dense matrices, but got a gradient of shape "
+                    f"{tuple(gradient.shape)} with layout {gradient.layout}"
+                )
+            check_dtype(parameter)
+            refuse_capture("LBMuon's step", parameter.device, "the seed of its rounding")
+            self._held(parameter, group)
+        with torch.no_grad():
+            for parameter, gradient, group in due:
+                state = self.state[parameter] = _momentum.held(
+                    self.state[parameter], parameter, group
+                )
+                own = _momentum.momentum_of(state)
+                assert own is not None
+                real = _shards.sharded_like(own.read(), parameter)
+                settings = {name: group[name] for name in _SETTINGS}
+                muon([parameter], [gradient.float()], [real], has_complex=False, **settings)
+                state["step"] += 1
+                own.write(_momentum.NAME, _shards.local(real), int(state["step"]))
+        return loss
+
+    def stock_state_dict(self) -> StateDict:
+        """Return a state that torch's Muon loads, with the momentum in float32."""
+        return self._state_dict(lambda parameter: True)
