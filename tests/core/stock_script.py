@@ -73,7 +73,17 @@ def by_hand():
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    return {"loss": loss.item(), "seconds": (time.perf_counter() - half_way) / (STEPS - STEPS // 2)}
+    found = {
+        "loss": loss.item(),
+        "seconds": (time.perf_counter() - half_way) / (STEPS - STEPS // 2),
+    }
+    if KIND == "saving":
+        if dist.get_rank() == 0:
+            found["saved"] = sum(each.sum().item() for each in model.module.state_dict().values())
+        dist.barrier()
+        own = sum(parameter.sum().item() for parameter in model.parameters())
+        dist.all_gather_object(found.setdefault("sums", [0, 0]), own)
+    return found
 
 
 def trainer():

@@ -12,6 +12,7 @@ import msamp
 
 STEPS, SAVED_AT, ACCUMULATED, CLIP, LR = 6, 3, 2, 0.5, 2e-3
 RECIPE = msamp.Recipe(rounding="stochastic")  # It has state to save.
+OPTIONS = {}
 
 
 def llama(lora=False):
@@ -107,7 +108,7 @@ def with_trainer(folder, sharded, lora, compress, resume):
             save_steps=SAVED_AT,
             restore_callback_states_from_checkpoint=lora,
         )
-        callbacks = [Logger(), *[FP8Callback(RECIPE)] * compress]
+        callbacks = [Logger(), *[FP8Callback(RECIPE, **OPTIONS)] * compress]
         trainer = Trainer(llama(lora), settings, None, TRAINING, HELD_OUT, callbacks=callbacks)
         trainer.train(f"{folder}/checkpoint-{SAVED_AT}" if resume else None)
         with msamp.audit() as report:
@@ -203,7 +204,7 @@ def with_lightning(folder, sharded, lora, compress, resume):
             devices=dist.get_world_size(),
             strategy=strategy,
             plugins=[LightningEnvironment()],
-            callbacks=[saving, *[FP8Callback(RECIPE)] * compress],
+            callbacks=[saving, *[FP8Callback(RECIPE, **OPTIONS)] * compress],
             logger=Logger(),
             max_epochs=2,
             accumulate_grad_batches=ACCUMULATED,

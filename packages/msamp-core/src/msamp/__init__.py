@@ -8,6 +8,7 @@ from msamp._audit import audit
 from msamp._compat.dist_op import DistOp
 from msamp._compat.tensor_dist import TensorDist
 from msamp._formats import Dtypes, Recipe
+from msamp._local.steps import local_steps
 from msamp._policy.exact import exact
 from msamp._stats import reset_stats, sample_stats, stats
 from msamp._switch.enable import decisions, enable
@@ -40,6 +41,7 @@ __all__ = [
     "enable",
     "exact",
     "initialize",
+    "local_steps",
     "nn",
     "optim",
     "quantize",

@@ -25,11 +25,19 @@ class Meeting:
     def all_come(self, topic: str = "") -> bool:
         """Wait a while for all ranks to call this with `topic`. If one gets True, they all do."""
         deadline = time.monotonic() + max(PATIENCE * 0.25**self._misses, 0.01)
-        store = dist.PrefixStore(f"msamp-meeting/{self._name}/", self._group.get_group_store())
+        store = self._store()
         while not (met := self._attend(store, topic, deadline)) and time.monotonic() < deadline:
             pass  # Another rank gave up, but may come again.
         self._misses = 0 if met else self._misses + 1
         return met
+
+    def is_awaited(self) -> bool:
+        """Return whether another rank has come, with no topic."""
+        store = self._store()
+        return store.add(f"{int(store.compare_set('round', '', '0'))} count ", 0) > 0
+
+    def _store(self) -> dist.Store:
+        return dist.PrefixStore(f"msamp-meeting/{self._name}/", self._group.get_group_store())
 
     def _attend(self, store: dist.Store, topic: str, deadline: float) -> bool:
         number = int(store.compare_set("round", "", "0"))

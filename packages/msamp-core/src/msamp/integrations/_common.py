@@ -1,8 +1,10 @@
 """What the callbacks share."""
 
 import dataclasses
+import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +13,11 @@ import torch.distributed as dist
 from torch import nn
 
 from msamp._formats import Recipe
+from msamp._local import steps
 from msamp._policy.patterns import Patterns, listed
 from msamp._policy.switch import Switch
 from msamp._switch.enable import Handle, decisions, enable
+from msamp.optim import _convert, _shards
 
 
 class Switching:
@@ -26,6 +30,7 @@ class Switching:
         gradients: bool = Switch.gradients,
         weights: bool = Switch.weights,
         exclude: Patterns = None,
+        local_steps: int | Mapping[str, Any] | None = None,
     ) -> None:
         Switch(recipe, gradients, weights)  # It checks them.
         self._chosen: dict[str, Any] = {
@@ -34,6 +39,11 @@ class Switching:
             "weights": weights,
             "exclude": list(listed(exclude, "exclude")),
         }
+        is_short = local_steps is not None and not isinstance(local_steps, Mapping)
+        self._local_options: Any = {"every": local_steps} if is_short else local_steps
+        if self._local_options is not None:
+            steps.check_options(self._local_options)  # type: ignore[arg-type]
+        self._local: steps.LocalSteps | None = None
         self.handle: Handle | None = None
         """What `msamp.enable` has returned, once training has begun."""
 
@@ -54,19 +64,73 @@ class Switching:
         if saved:
             self.handle.load_state_dict(saved)
 
+    def _take_local_steps(
+        self, model: nn.Module, optimizer: Any, trainer: Any, *methods: str
+    ) -> None:
+        """Sync before each of the trainer's methods that read the model, until training ends."""
+        if self._local_options is None:
+            return
+        self._local = local = steps.local_steps(model, optimizer, **self._local_options)
+        self._optimizer, self._undo = _convert.unwrapped(optimizer), ExitStack()
+        self._undo.callback(local.disable)
+        for name in methods if trainer is not None else ():
+            vars(trainer)[name] = _after(local.sync, getattr(trainer, name))
+            self._undo.callback(vars(trainer).pop, name)
+
+    def _end_local_steps(self) -> None:
+        if self._local is not None:
+            self._local = None
+            self._undo.close()
+
     def _saved(self) -> dict[str, Any]:
         """Return what all ranks share, which the trainer saves from one of them."""
         return {} if self.handle is None else self.handle._switch.seeds.state_dict()
 
     def _save_own(self, folder: str | os.PathLike[str]) -> None:
         """Write what only this rank has, if anything. Gathering it would flood one host."""
-        if self.handle is not None and (state := self.handle.state_dict())["residuals"]:
+        state = {} if self.handle is None else self.handle.state_dict()
+        if self._local is not None:
+            # Each island's optimizer has a state of its own, and a trainer saves only one.
+            inner = {
+                key: each.detach().cpu() for key, each in _state_tensors(self._optimizer).items()
+            }
+            state |= {"local_steps": self._local.state_dict(), "optimizer": inner}
+        if state.get("residuals") or self._local is not None:
             Path(folder).mkdir(parents=True, exist_ok=True)
             torch.save(state, _own_file(folder))
 
     def _load_own(self, folder: str | os.PathLike[str] | None) -> None:
-        if self.handle is not None and folder and _own_file(folder).exists():
-            self.handle.load_state_dict(torch.load(_own_file(folder), weights_only=True))
+        found = folder and _own_file(folder).exists()
+        state = torch.load(_own_file(folder), weights_only=True) if folder and found else {}
+        if self.handle is not None and state:
+            self.handle.load_state_dict(state)
+        if self._local is not None:  # All ranks call it, also one whose file is missing.
+            self._local.load_state_dict(state.get("local_steps", {"version": steps.FORMAT_VERSION}))
+            for key, tensor in _state_tensors(self._optimizer).items():
+                if (
+                    saved := state.get("optimizer", {}).get(key)
+                ) is not None and saved.shape == tensor.shape:
+                    tensor.copy_(saved)
+
+
+def _state_tensors(optimizer: Any) -> dict[str, torch.Tensor]:
+    """A low-bit second moment comes before the first, which is stored relative to it."""
+    parameters = (p for group in optimizer.param_groups for p in group["params"])
+    return {
+        f"{index} {name}": _shards.unwrapped(value)
+        for index, parameter in enumerate(parameters)
+        for name, value in sorted(optimizer.state.get(parameter, {}).items(), reverse=True)
+        if isinstance(value, torch.Tensor)
+    }
+
+
+def _after(first: Callable[[], None], method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def both(*args: Any, **kwargs: Any) -> Any:
+        first()
+        return method(*args, **kwargs)
+
+    return both
 
 
 def _own_file(folder: str | os.PathLike[str]) -> Path:

@@ -14,7 +14,7 @@ __all__ = ["FP8Callback"]
 
 
 class FP8Callback(Switching, Callback):
-    """Compresses a Trainer's traffic. It takes the options of `msamp.enable`.
+    """Compresses a Trainer's traffic. It takes the options of `msamp.enable`, and `local_steps`.
 
     Validation, tests and predictions are exact. `msamp.stats()` goes to the loggers, and the
     handle's state to the checkpoints. Residuals go in a folder beside each.
@@ -26,6 +26,12 @@ class FP8Callback(Switching, Callback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         """By now the model is wrapped, and every kind of checkpoint has been loaded."""
         self._switch_on(trainer.strategy.model, self._loaded)
+        self._take_local_steps(
+            trainer.strategy.model,
+            trainer.optimizers[-1] if trainer.optimizers else None,
+            trainer,
+            "save_checkpoint",
+        )
         if self._loaded and trainer.ckpt_path:
             self._load_own(_beside(trainer.ckpt_path))
         self._loaded, strategy = None, trainer.strategy
@@ -51,7 +57,12 @@ class FP8Callback(Switching, Callback):
             for logger in trainer.loggers:
                 logger.log_metrics(found, step=trainer.fit_loop.epoch_loop._batches_that_stepped)
 
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._end_local_steps()
+
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._local is not None:
+            self._local.sync()
         self._evaluation = contextlib.ExitStack()
         self._evaluation.enter_context(exact(pl_module))
 

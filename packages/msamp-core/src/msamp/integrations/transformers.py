@@ -23,7 +23,7 @@ _REFERENCES = "ref_model", "ref_policy"
 
 
 class FP8Callback(Switching, TrainerCallback, ExportableState):
-    """Compresses a Trainer's traffic. It takes the options of `msamp.enable`.
+    """Compresses a Trainer's traffic. It takes the options of `msamp.enable`, and `local_steps`.
 
     Evaluation is exact. `msamp.stats()` is added to the training logs, and the handle's
     state to the checkpoints.
@@ -43,6 +43,7 @@ class FP8Callback(Switching, TrainerCallback, ExportableState):
             self._say_that_weights_stay_exact(model)
         else:
             self._switch_on(model, saved)
+        self._take_local_steps(model, kwargs["optimizer"], trainer, "evaluate", "save_model")
         if state.global_step:
             self._load_own(
                 next(filter(None, _locals_of_the_trainer("resume_from_checkpoint")), None)
@@ -50,6 +51,9 @@ class FP8Callback(Switching, TrainerCallback, ExportableState):
         if trainer is not None:  # Loggers come first by default, and would miss the figures.
             handler = trainer.callback_handler
             handler.callbacks = sorted(handler.callbacks, key=lambda each: each is not self)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._end_local_steps()
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._save_own(Path(args.output_dir) / f"checkpoint-{state.global_step}")
@@ -67,7 +71,9 @@ class FP8Callback(Switching, TrainerCallback, ExportableState):
         """The script's own callback is about to be replaced by this one. Its options still hold."""
         trainer = _calling_trainer()
         others = [] if trainer is None else trainer.callback_handler.callbacks
-        self._chosen = next((each._chosen for each in others if type(each) is type(self)), saved)
+        self._chosen = saved
+        for each in (each for each in others if type(each) is type(self)):
+            self._chosen, self._local_options = each._chosen, each._local_options
 
     _options = property(fset=_restore)
 

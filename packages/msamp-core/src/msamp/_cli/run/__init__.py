@@ -11,6 +11,7 @@ from msamp._bench.usage import UsageError
 from msamp._cli import arguments
 from msamp._cli.run import script, summary
 from msamp._cli.run.compare import Comparison
+from msamp._cli.run.local import Local
 from msamp._formats import Recipe
 
 
@@ -23,6 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="PATTERN",
         help="a parameter or module whose traffic stays exact; may be given several times",
+    )
+    parser.add_argument(
+        "--local-steps",
+        type=arguments.count(10**6),
+        metavar="N",
+        help="exchange weights between nodes every N steps, in place of gradients",
     )
     parser.add_argument("--audit", action="store_true", help="print a table of all traffic")
     parser.add_argument(
@@ -53,12 +60,17 @@ def run(args: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
         start = script.prepare(args.script, args.module, args.script_arguments)
     except UsageError as error:
         parser.error(str(error))
+    if args.compare and args.local_steps:
+        parser.error("--compare times rounding alone: leave out --local-steps")
     models = Models(Recipe(args.format), args.exclude)
     comparison = Comparison(models) if args.compare else None
+    local = Local(models, args.local_steps) if args.local_steps else None
     with audit() if args.audit else contextlib.nullcontext() as report:
         process = os.getpid()
         try:
             start()
+            if local is not None:
+                local.finish()
         finally:
             if os.getpid() == process and models.rank() == 0:  # A forked worker may exit here too.
                 lines = [

@@ -31,10 +31,12 @@ class Models:
         self.recipe, self._exclude = recipe, tuple(exclude)
         self.switches: weakref.WeakKeyDictionary[nn.Module, Switch] = weakref.WeakKeyDictionary()
         """The models that this has switched on."""
+        self.seen: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
+        """All the outermost wrappers, in the order of their first forwards."""
         self.notes: dict[str, None] = {}
         """Why others were left as they are."""
         self._made: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._seen: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._inside: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._is_launched = any(name in os.environ for name in _LAUNCHERS)
         self._rank = int(os.environ.get("RANK", "0").strip() or 0)
         for kind in (DistributedDataParallel, FullyShardedDataParallel):
@@ -58,11 +60,11 @@ class Models:
             Handle(model).disable()
 
     def _see(self, model: nn.Module) -> None:
-        if model in self._seen:
+        if model in self._inside:
             return
-        self._seen.update(model.modules())
+        self._inside.update(model.modules())
         self._rank = self.rank()
-        if dist.get_world_size() == 1 or switches_in(model):
+        if dist.get_world_size() == 1:
             return
         if not self._is_launched and "LOCAL_RANK" in os.environ:
             self.notes["The script starts its own ranks, which would not follow. Use torchrun"] = (
@@ -71,6 +73,9 @@ class Models:
         elif remedy := other_switch(model):
             self.notes[f"This is {remedy}"] = None
         else:
+            self.seen[model] = None
+            if switches_in(model):
+                return
             wrappers = [m for m in (*self._made, *watch.sharded_modules()) if "_modules" in vars(m)]
             if not self.switches:
                 patterns.match(nn.ModuleList([model, *wrappers]), self._exclude, "--exclude")

@@ -1,0 +1,97 @@
+"""`msamp run --local-steps`. The script never calls `sync()`, so this finds the moments for it.
+
+They are a state dict, a forward in eval mode, and the end. The first two may come on one rank
+alone, so the ranks meet first. Those that wait for that rank in a barrier come too.
+"""
+
+import functools
+import time
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from msamp._local.steps import LocalSteps, local_steps
+from msamp._policy.exact import OwnHook
+from msamp._policy.meeting import Meeting
+from msamp._wire.guards import outside_compiler
+
+if TYPE_CHECKING:
+    from msamp._cli.run.models import Models
+
+
+class Local:
+    def __init__(self, models: "Models", every: int) -> None:
+        self._models, self._every, self._is_apart = models, every, False
+        self._handles: dict[nn.Module, LocalSteps] = {}
+        self._meeting: Meeting | None = None
+        register_optimizer_step_post_hook(self._after_step)
+        barrier, destroy = dist.barrier, dist.destroy_process_group
+
+        @functools.wraps(barrier)
+        def serving_barrier(
+            group: Any = None, async_op: bool = False, *args: Any, **kwargs: Any
+        ) -> Any:
+            if async_op or not self._is_apart or self._meeting is None:
+                return barrier(group, async_op, *args, **kwargs)
+            work, pause = barrier(group, True, *args, **kwargs), 1e-4
+            while work is not None and not work.is_completed():
+                if self._meeting.is_awaited():
+                    self._sync_if_all_come()
+                time.sleep(pause := min(2 * pause, 0.05))
+            return work and work.wait() and None
+
+        @functools.wraps(destroy)
+        def destroy_at_the_end(group: Any = None) -> None:
+            if group in (None, dist.group.WORLD):
+                self.finish()
+            destroy(group)
+
+        vars(dist).update(barrier=serving_barrier, destroy_process_group=destroy_at_the_end)
+
+    def finish(self) -> None:
+        """If the others have batches left, this island goes on to join their exchanges."""
+        if self._is_apart and self._meeting is not None:
+            self._meeting.all_come()
+            self._sync()
+        self._handles, self._meeting = {}, None
+
+    @outside_compiler
+    def _after_step(self, optimizer: Any, args: object, kwargs: object) -> None:
+        own = {id(p) for group in optimizer.param_groups for p in group["params"]}
+        for model in [model for model in self._models.seen if model not in self._handles]:
+            if any(id(parameter) in own for parameter in model.parameters()):
+                self._handles[model] = local_steps(model, optimizer, self._every)
+                self._meeting = self._meeting or Meeting(None, "local steps")
+                model.register_forward_pre_hook(OwnHook(self._before_forward), prepend=True)
+                for module in model.modules():
+                    module.register_state_dict_pre_hook(OwnHook(self._before_state_dict))
+        self._is_apart = bool(self._handles)
+
+    def _before_forward(self, module: nn.Module, args: object) -> None:
+        if not module.training and not torch.compiler.is_compiling():
+            self._sync_if_all_come()
+
+    def _before_state_dict(self, module: nn.Module, prefix: str, keep_vars: bool) -> None:
+        if not prefix:
+            self._sync_if_all_come()
+
+    def _sync_if_all_come(self) -> None:
+        if not self._is_apart or self._meeting is None:
+            return
+        if self._meeting.all_come():
+            self._sync()
+        else:
+            warnings.warn(
+                "msamp: this rank saves or evaluates alone, so its model lacks the other islands' "
+                f"last {self._every} steps at most. Let the others wait in a barrier meanwhile",
+                stacklevel=1,
+            )
+
+    def _sync(self) -> None:
+        self._is_apart = False
+        for handle in self._handles.values():
+            handle.sync()
