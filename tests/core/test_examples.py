@@ -54,7 +54,7 @@ def test_the_parallel_mlp_reports_its_errors_and_bytes():
 
 
 @pytest.mark.soak
-def test_the_fine_tuning_benchmark_runs_every_method():
-    printed = script("benchmarks/finetune.py", "--model=gpt", "--steps=5")
-    stock, *others = numbers(r"loss ([\d.]+)", printed)
-    assert others == pytest.approx([stock] * 4, rel=0.02)
+def test_the_race_runs_every_method():
+    printed = script("benchmarks/race.py", "--steps=5")
+    stock, *others = numbers(r"([\d.]+) \| [\d.]+ s", printed)
+    assert others == pytest.approx([stock] * 6, rel=0.05)

@@ -40,6 +40,35 @@ def test_the_example_agrees_with_arithmetic(plan):
     assert plan("--link 12.5 GB/s --strategy FSDP2 --parameters 7e9 --nodes 4 X 8") == report
 
 
+def test_local_steps_agree_with_arithmetic(plan):
+    local = plan("--link 1gbit")["forecasts"]["local steps"]
+    assert local["bytes_leaving_node"] == pytest.approx(2 * 3 / 4 * 7e9 * 2.25 / 8 / 30, rel=0.002)
+    assert local["link_seconds"] == pytest.approx(local["bytes_leaving_node"] * 8 / 1e9)
+    assert local["step_seconds"] == pytest.approx(6 * 7e9 * 8192 / 400e12, rel=0.03)
+    assert local["state_bytes"] == pytest.approx((16 + 6.4) * 7e9 / 8, rel=0.02)
+    slow = plan("--link 100mbit")["forecasts"]["local steps"]
+    assert slow["step_seconds"] == slow["link_seconds"]
+
+
+@pytest.mark.parametrize(
+    ("more", "is_advised"),
+    [
+        ("--link 1gbit", True),
+        ("--link 1gbit --strategy ddp --parameters 1B", True),
+        ("--link 1gbit --strategy ddp", False),  # The state cannot fit.
+        ("--link 1gbit --parameters 70B", False),  # It fits the cluster, but not one node.
+        ("--link 1gbit --strategy zero3", False),
+        ("--link 200gbit", False),
+        ("--link 1gbit --nodes 18x4 --nvlink 72", False),
+    ],
+)
+def test_local_steps_are_advised_only_where_they_gain_and_fit(plan, more, is_advised):
+    report = plan(more)
+    assert report["recommends_local_steps"] is is_advised
+    assert ("local_steps(" in report["recommendation"]) is is_advised
+    assert ("cost several percent" in report["recommendation"]) is is_advised
+
+
 @pytest.mark.parametrize(
     ("more", "format"),
     [

@@ -1,6 +1,7 @@
 """Real runs of Trainer, Accelerate, Lightning and TRL, on two ranks."""
 
 import math
+import re
 import warnings
 from pathlib import Path
 from unittest import mock
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 import trainer_runs as runs
 from checks import assert_replicated, assert_same_bits
+from commands import ROOT
 
 import msamp
 
@@ -119,6 +121,39 @@ def test_the_scripts_recipe_holds_when_the_trainer_restores_its_callbacks(ranks,
     assert all(
         0.14 < share < 0.15 for share in ranks(2).run(_resumed_with_another_recipe, str(tmp_path))
     )
+
+
+def _the_manuals_example(folder):
+    import peft
+    import transformers
+
+    from msamp.integrations.transformers import FP8Callback
+
+    code = re.search(r"(?s)```python\n(.*?)```", (ROOT / "docs/trainers.md").read_text())[1]
+    with runs.fresh_accelerate():
+        names = {
+            "get_peft_model": peft.get_peft_model,
+            "LoraConfig": peft.LoraConfig,
+            "Trainer": transformers.Trainer,
+            "FP8Callback": FP8Callback,
+            "msamp": msamp,
+            "model": runs.llama(),
+            "rows": runs.TRAINING,
+            "settings": transformers.TrainingArguments(
+                **runs.arguments(folder, sharded=False), max_steps=runs.STEPS
+            ),
+        }
+        exec(code, names)
+    assert_replicated(runs.weights_of(names["model"]))
+    states = names["trainer"].optimizer.state.values()
+    assert {state["exp_avg"].element_size() for state in states} == {1}
+    first, *_, last = (e["loss"] for e in names["trainer"].state.log_history if "loss" in e)
+    assert last < first
+    assert msamp.stats()["ddp"]["bytes_sent"] < 0.27 * msamp.stats()["ddp"]["bytes_if_exact"]
+
+
+def test_the_manuals_example_trains_adapters_with_low_bit_adam(ranks, tmp_path):
+    ranks(2).run(_the_manuals_example, str(tmp_path))
 
 
 def _resumed_with_feedback(name, folder, sharded):

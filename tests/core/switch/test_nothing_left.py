@@ -98,7 +98,7 @@ def test_a_ddp_gradient_passes_the_files_that_the_architecture_page_lists(ranks)
     page = (ROOT / "docs/architecture.md").read_text()
     section = page.partition("## A DDP gradient")[2].partition("\n## ")[0]
     passed = ranks(2).run(_files_of_a_gradient)[0]
-    assert len(passed) <= 16, passed
+    assert len(passed) <= 16, " ".join(sorted(passed))
     assert passed == set(re.findall(r"`([\w/]+\.py)`", section))
 
 

@@ -1,4 +1,4 @@
-"""FP8 ZeRO from one flag in DeepSpeed's config."""
+"""Compressed ZeRO from one flag in DeepSpeed's config."""
 
 from typing import TYPE_CHECKING, Any
 

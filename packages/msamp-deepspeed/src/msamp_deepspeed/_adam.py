@@ -1,7 +1,7 @@
 """Turns an engine's Adam into a low-bit one.
 
 That happens in place, once the engine is built. So DeepSpeed checks and wraps the optimizer as it
-does without FP8, its checkpoints have the same layout, and schedulers keep their reference.
+does without msamp, its checkpoints have the same layout, and schedulers keep their reference.
 """
 
 from collections.abc import Mapping

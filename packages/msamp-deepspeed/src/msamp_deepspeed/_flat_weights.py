@@ -13,7 +13,7 @@ from msamp_deepspeed._reducer import WEIGHTS, GradientReducer
 
 
 def gather_differences(engine: Any, reducer: GradientReducer) -> None:
-    """Make each step end with the owners sending `master - weight` as FP8, which all ranks add.
+    """Make each step end with the owners sending `master - weight` rounded, which all ranks add.
 
     The owner needs its old weights for that, so DeepSpeed's step is kept from writing them.
     """

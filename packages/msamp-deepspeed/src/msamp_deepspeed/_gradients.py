@@ -1,4 +1,4 @@
-"""FP8 gradient reduction.
+"""Compressed gradient reduction.
 
 Each replacement sits below DeepSpeed's own choice of stream and its waits. But for `LateBuckets`,
 it returns once the current stream waits for the result, as the collective that it replaces does.

@@ -1,6 +1,6 @@
 """Every use of DeepSpeed's private names, and the check that they are there.
 
-FP8 is switched on by setting attributes of one engine, its optimizer and its parameters. No class
+Compression is switched on by setting attributes of one engine, its optimizer and its parameters. No class
 or module of DeepSpeed stays changed, so other engines in the process stay stock.
 """
 

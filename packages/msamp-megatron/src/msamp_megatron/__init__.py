@@ -1,4 +1,4 @@
-"""FP8 tensor, sequence and data parallelism in Megatron-Core."""
+"""Compressed tensor, sequence and data parallelism in Megatron-Core."""
 
 import importlib.metadata
 

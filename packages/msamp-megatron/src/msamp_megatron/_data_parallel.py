@@ -1,4 +1,4 @@
-"""Gives FP8 groups to the buckets of Megatron's DistributedDataParallel."""
+"""Gives an `FP8Group` to the buckets of Megatron's DistributedDataParallel."""
 
 import functools
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""The FP8 group that Megatron's layers and buckets are given."""
+"""The `FP8Group` that Megatron's layers and buckets are given."""
 
 import os
 

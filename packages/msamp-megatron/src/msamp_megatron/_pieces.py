@@ -1,6 +1,6 @@
 """Cuts a flat bucket where its parameters end.
 
-A block of FP8 values must not straddle two parameters. A norm is replicated across the
+A block of values must not straddle two parameters. A norm is replicated across the
 tensor-parallel ranks and its neighbour is not. If they shared a scale, each rank would round the
 norm's gradient differently, and its copies would drift apart.
 """

@@ -9,7 +9,7 @@ from megatron.core.parallel_state import get_global_memory_buffer
 from torch import Tensor
 
 Step = Callable[[Tensor, Any], Tensor]
-"""Takes a tensor and a group, real or FP8. It never writes to the tensor."""
+"""Takes a tensor and a group, real or an `FP8Group`. It never writes to the tensor."""
 
 Sizes = Sequence[int] | None
 

@@ -1,4 +1,4 @@
-"""Gives FP8 groups to the layers that communicate activations, and to no others.
+"""Gives an `FP8Group` to the layers that communicate activations, and to no others.
 
 The cross entropy, gradient norms and routers keep the real group, so they stay exact.
 """

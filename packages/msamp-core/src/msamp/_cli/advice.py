@@ -10,16 +10,26 @@ CLEAR_WIN = 1.05
 WORTH_LEAVING_THE_DEFAULT = {"int8": 1.15, "e2m1": 1.4, "int2": 1.8}
 """How much faster than the default a format must be. Only the default keeps every small value."""
 
+WORTH_LOCAL_STEPS = 1.25
+"""How much faster than the recommended format they must be. They change what a step learns."""
+
+LOCAL_STEPS = (
+    "msamp.local_steps(model, optimizer). Each node then trains by itself between exchanges, and "
+    "FSDP needs a mesh that shards inside a node. In our short runs that cost several percent of "
+    "the loss from scratch, and less in fine-tuning. Compare your loss first."
+)
+
 _COSTS = {
     "int8": "It can halve the steps of a weight whose gradient is far below its neighbours'.",
     "e2m1": (
         "It has four times the default's error, 14%, and can freeze a weight whose gradient is "
-        "far below its neighbours'. In our short runs it cost up to 0.14% of the loss with AdamW. "
-        "Compare your loss with the default's first."
+        "far below its neighbours'. In our short runs it cost up to 0.14% of the loss with AdamW, "
+        "and 1.2% with Muon. Compare your loss with the default's first."
     ),
     "int2": (
         "It adds unbiased noise of a third to a half of the gradient, and can drown a weight whose "
-        "gradient is far below its neighbours'. Compare your loss with the default's first."
+        "gradient is far below its neighbours'. With Muon it cost 4.6% of the loss in our short "
+        "runs. Compare your loss with the default's first."
     ),
 }
 

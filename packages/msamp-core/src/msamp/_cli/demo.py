@@ -61,28 +61,27 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _compare(device: torch.device, text: bytes, steps: int, format: str) -> None:
-    label = "FP8" if format == msamp.Recipe().format else format
     corpus = gpt.Corpus(text, CONTEXT, device)
     console = Console(quiet=not launch.is_first_rank())
     console.print(f"Training on {decimal(len(text))} of text, with {dist.get_world_size()} ranks.")
     with Progress(console=console) as progress:
-        exact, fp8 = [
+        exact, rounded = [
             _train(corpus, device, steps, state, partial(progress.advance, task))
             for state, task in [
                 (None, progress.add_task("exact", total=steps)),
-                (FP8HookState(recipe=msamp.Recipe(format)), progress.add_task(label, total=steps)),
+                (FP8HookState(recipe=msamp.Recipe(format)), progress.add_task(format, total=steps)),
             ]
         ]
     traffic = msamp.stats()["ddp"]
-    error = _gradient_error(fp8.model, corpus.batch(BATCH, _batch_order()))
+    error = _gradient_error(rounded.model, corpus.batch(BATCH, _batch_order()))
 
-    table = Table("", "exact", label)
-    table.add_row("held-out loss", f"{exact.held_out_loss:.4f}", f"{fp8.held_out_loss:.4f}")
+    table = Table("", "exact", format)
+    table.add_row("held-out loss", f"{exact.held_out_loss:.4f}", f"{rounded.held_out_loss:.4f}")
     table.add_row("gradient error", "-", f"{error:.2%}")
     table.add_row(
         "bytes sent by a rank", decimal(traffic["bytes_if_exact"]), decimal(traffic["bytes_sent"])
     )
-    table.add_row("step time", *(f"{run.step_seconds * 1e3:.1f} ms" for run in (exact, fp8)))
+    table.add_row("step time", *(f"{run.step_seconds * 1e3:.1f} ms" for run in (exact, rounded)))
     table.add_row("kernel back end", "-", backends.describe(device))
     console.print(table)
     console.print(

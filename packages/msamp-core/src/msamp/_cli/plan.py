@@ -11,7 +11,7 @@ from rich.table import Table
 from msamp._cli import advice, installation, job_options
 from msamp._cli.forecast import step
 from msamp._cli.forecast.cluster import Cluster
-from msamp._cli.forecast.step import FORMATS, IDEAL, STOCK, Forecast, Job
+from msamp._cli.forecast.step import FORMATS, IDEAL, LOCAL, STOCK, Forecast, Job
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +25,12 @@ def run(args: argparse.Namespace) -> None:
     rows = step.forecast(job)
     best_stock = rows.get(IDEAL, rows[STOCK]).step_seconds
     format = advice.recommend({each: best_stock / rows[each].step_seconds for each in FORMATS})
+    otherwise = best_stock if format is None else rows[format].step_seconds
+    is_local = (
+        LOCAL in rows
+        and otherwise >= advice.WORTH_LOCAL_STEPS * rows[LOCAL].step_seconds
+        and rows[LOCAL].state_bytes <= args.gpu_memory
+    )
     report = {
         "note": "This is a calculation, not a measurement.",
         "job": job._asdict() | {"model": job.model._asdict(), "cluster": job.cluster._asdict()},
@@ -32,7 +38,9 @@ def run(args: argparse.Namespace) -> None:
         "assumptions": _assumptions(job),
         "memory_problem": _memory_problem(job, rows, args.gpu_memory),
         "recommended_format": format,
-        "recommendation": _recommendation(job, rows, format),
+        "recommends_local_steps": is_local,
+        "recommendation": _recommendation(job, rows, format)
+        + (_local_steps(rows, otherwise) if is_local else ""),
     }
     print(json.dumps(report, indent=2)) if args.json else _print(job, rows, report)
 
@@ -56,6 +64,8 @@ def _assumptions(job: Job) -> list[str]:
         "Forward and backward each last as long as their slowest part. DDP, ZeRO 0 and ZeRO 1 "
         "reduce once a step, and the others in each micro-batch. ZeRO 1's traffic and ZeRO 2's "
         "gather overlap nothing. Buckets have their default sizes.",
+        f"Local steps exchange the change of the weights in int2 every {step.EVERY} steps, beside "
+        "the steps. Inside a node they are stock DDP or FSDP. ZeRO cannot take them.",
         "The state is bf16 weights and gradients, a float32 master, Adam's moments and msamp's "
         "scratch. Activations come on top.",
     ]
@@ -105,6 +115,11 @@ def _recommendation(job: Job, rows: dict[str, Forecast], format: str | None) -> 
             f"This will help you only if NCCL sends in one ring, and not in two levels: {reason}."
         )
     return f"This will not help you to train faster: {reason}. Low-bit Adam still saves memory."
+
+
+def _local_steps(rows: dict[str, Forecast], otherwise: float) -> str:
+    gain = otherwise / rows[LOCAL].step_seconds
+    return f" Local steps would be {gain:.2f}x as fast as that: use {advice.LOCAL_STEPS}"
 
 
 def _print(job: Job, rows: dict[str, Forecast], report: dict[str, Any]) -> None:

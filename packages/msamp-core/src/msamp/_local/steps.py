@@ -26,13 +26,14 @@ from msamp._wire.planning.topology import digest
 from msamp.optim import _convert, _shards
 
 FORMAT_VERSION = 1
+EVERY, FRAGMENTS = 30, 6
 _MARK = "_msamp_local_steps"
 
 
 def local_steps(
     model: nn.Module,
     optimizer: Optimizer,
-    every: int = 30,
+    every: int = EVERY,
     *,
     recipe: Recipe = Recipe("int2"),
     island: ProcessGroup | None = None,
@@ -91,7 +92,8 @@ def _checked(
         return value
 
     every = count("every", every, 1, math.inf)
-    fragments = count("fragments", min(every, 6) if fragments is None else fragments, 1, every)
+    fragments = min(every, FRAGMENTS) if fragments is None else fragments
+    fragments = count("fragments", fragments, 1, every)
     delay = count(
         "delay", min(every // fragments, every - 1) if delay is None else delay, 0, every - 1
     )

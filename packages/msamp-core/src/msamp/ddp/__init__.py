@@ -1,4 +1,4 @@
-"""FP8 gradient exchange for DistributedDataParallel.
+"""Compressed gradient exchange for DistributedDataParallel.
 
 model.register_comm_hook(FP8HookState(), fp8_compress_hook)
 """

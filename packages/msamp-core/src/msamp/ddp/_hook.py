@@ -178,6 +178,8 @@ class FP8HookState:
         """Return its name, if the parameter has one."""
         if self._switch is None:
             return str(index) if self.error_feedback else None
+        if not (self.recipe.error_feedback or self._switch.residuals.chosen):
+            return None
         name = self._names.get(parameter, str(index))
         return name if self._switch.feeds(name) else None
 

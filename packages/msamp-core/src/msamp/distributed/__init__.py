@@ -1,4 +1,4 @@
-"""FP8 collectives on torch.distributed."""
+"""Compressed collectives on torch.distributed."""
 
 import importlib
 from types import ModuleType as _ModuleType

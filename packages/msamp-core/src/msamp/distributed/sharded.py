@@ -1,14 +1,14 @@
 """Collectives on lists of tensors, for integrations with sharded training frameworks.
 
 Each call is one pipelined exchange, however many tensors it has. Blocks start anew in each tensor,
-and each goes exact or as FP8 by its own size. So a tensor's result does not depend on which others
+and each goes exact or rounded by its own size. So a tensor's result does not depend on which others
 share its call, and a run resumes to the bit even if the framework groups them differently.
 
 The `_flat` forms take whole tensors and their `Shards`. Prefer them: a list for each rank costs the
 host time for every rank and tensor. All ranks must give their shards in the same way: in place, or
 in tensors of one dtype.
 
-`exact` has, in each tensor's place, None for FP8 or the reason why it travels exact.
+`exact` has, in each tensor's place, None to round it, or the reason why it travels exact.
 `kind` names the traffic in `msamp.stats()`. Stochastic rounding depends on `seed`, by default
 the next of the group's own, and on a tensor's place in its list.
 """
@@ -117,7 +117,7 @@ def all_gather(
 
     Args:
         differences: The outputs hold the same earlier values on every rank. Send the inputs'
-            difference from them as FP8, and add it. What one call loses, the next one sends.
+            difference from them rounded, and add it. What one call loses, the next one sends.
     """
     call = make_call("sharded.all_gather", group, recipe, async_op, kind, seed)
     return _all_gather(call, outputs, inputs, exact, differences)

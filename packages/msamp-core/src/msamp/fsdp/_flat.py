@@ -1,4 +1,4 @@
-"""FSDP1: a flat parameter with FP8 and exact members."""
+"""FSDP1: a flat parameter with rounded and exact members."""
 
 import functools
 import math
@@ -52,7 +52,7 @@ class Member:
 
 
 class FP8FlatParamHandle(_internals.FlatHandle):
-    """FSDP's handle of a flat parameter whose linear weights are gathered as FP8.
+    """FSDP's handle of a flat parameter whose linear weights are gathered rounded.
 
     The shard holds exact masters. `FP8FullyShardedDataParallel` has one handle for each unit.
     """
@@ -97,7 +97,7 @@ class FP8FlatParamHandle(_internals.FlatHandle):
         """
         if name not in self.members or self.members[name].format is None:
             choices = [member.name for member in self.members.values() if member.format]
-            raise ValueError(f"expected an FP8 member, one of {choices}, but got {name!r}")
+            raise ValueError(f"expected a rounded member, one of {choices}, but got {name!r}")
         sent = Codec.of(self.recipe.for_forward(), self._shards)
         spans, block_size = self.members[name].sharded, sent.block_size
         counts = [block_count(s.stop - s.start, block_size) * (s.stop > s.start) for s in spans]

@@ -1,4 +1,4 @@
-"""Gathered weights that stay FP8. Each rank's piece is held as its payload."""
+"""Gathered weights that stay codes. Each rank's piece is held as its payload."""
 
 from collections.abc import Iterable
 

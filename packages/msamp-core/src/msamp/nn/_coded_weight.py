@@ -85,7 +85,7 @@ class CodedWeight(Tensor):
                 written = args[index] if index < len(args) else kwargs.get(argument.name)
                 if any(isinstance(tensor, cls) for tensor in tree_leaves(written)):
                     raise RuntimeError(
-                        f"{func} cannot change a gathered FP8 weight: reshard the unit, and change "
+                        f"{func} cannot change a gathered one-byte weight: reshard the unit, and change "
                         "the sharded parameter"
                     )
         args, kwargs = tree_map_only(cls, values_of, (args, kwargs))
@@ -109,7 +109,7 @@ def values_of(weight: Tensor, after: Tensor | None = None) -> Tensor:
 def _decode(payloads: Tensor, packing: str, dtype: torch.dtype, after: Tensor | None) -> Tensor:
     storage, (rows, columns), device = payloads.untyped_storage(), _shape(packing), payloads.device
     if not storage.nbytes():
-        raise RuntimeError("this gathered FP8 weight was freed when its unit was resharded")
+        raise RuntimeError("this gathered one-byte weight was freed when its unit was resharded")
     if (exact := vars(storage).get("msamp_values")) is not None:
         if exact.is_cuda:  # They were made on the stream that gathers.
             exact.record_stream(torch.cuda.current_stream(device))

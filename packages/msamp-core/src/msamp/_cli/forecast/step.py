@@ -11,12 +11,14 @@ from msamp._cli.forecast.calls import Cost
 from msamp._cli.forecast.cluster import Cluster, Place
 from msamp._cli.forecast.model import Model
 from msamp._formats import Recipe
+from msamp._local.steps import EVERY, FRAGMENTS
 from msamp._wire.running.channel import scratch_bytes
 from msamp.distributed import sharded
 
 STRATEGIES = ("ddp", "fsdp", "hsdp", "zero0", "zero1", "zero2", "zero3")
 STOCK, IDEAL = "stock bf16", "ideal bf16"
 FORMATS = ("e4m3", "int8", "e2m1", "int2")
+LOCAL = "local steps"
 
 # Guesses for a GPU. Only the last has been measured, and that on a CPU.
 MEMORY_BYTES_A_SECOND = 2e12
@@ -24,8 +26,11 @@ LAUNCH_SECONDS, COLLECTIVE_SECONDS, CALL_SECONDS = 30e-6, 50e-6, 100e-6
 
 DDP_BUCKET, ZERO_BUCKET = 25 * 2**20 // 2, 500_000_000
 """The frameworks' defaults, in bf16 values."""
+_LOW_BIT_MOMENTS = 3 + 8 / 128
 _STEPPED_BYTES = 2 + 2 * (4 + 8) + 2
 """Adam reads a gradient, reads and writes a master and two moments, and writes a weight."""
+_OUTER_BYTES = 4 + (1 + 4 / 128) + 2 * 4 / FRAGMENTS
+"""Local steps keep an anchor, a residual, and two copies of the fragment that is under way."""
 
 
 class Job(NamedTuple):
@@ -70,11 +75,15 @@ class _Traffic(NamedTuple):
 
 
 def forecast(job: Job) -> dict[str, Forecast]:
-    """Return a forecast for stock collectives, and for each format."""
+    """Return a forecast for stock collectives, for each format, and for local steps."""
     rows = {STOCK: _step(job, None, calls.of_stock)}
     if any(min(traffic.place.group) > 1 for traffic in _traffic(job, is_ours=False)):
         rows[IDEAL] = _step(job, None, functools.partial(calls.of_stock, two_levels=True))
-    return rows | {format: _step(job, Recipe(format), calls.of_stock) for format in FORMATS}
+    rows |= {format: _step(job, Recipe(format), calls.of_stock) for format in FORMATS}
+    islands = job.cluster.place(job.cluster.nodes, 1)
+    if islands.group.domains > 1 and not job.strategy.startswith("zero"):
+        rows[LOCAL] = _with_local_steps(job, islands)
+    return rows
 
 
 def is_compressed(job: Job) -> bool:
@@ -109,7 +118,7 @@ def _step(job: Job, recipe: Recipe | None, stock: Callable[..., Cost]) -> Foreca
     step = np.max([link, inside, host, compute], axis=0) @ repeats + optimizer
     leaving, on_link, in_node, on_host = (costs[:4] @ repeats).tolist()
     scratch = scratch_bytes() if recipe is not None and is_compressed(job) else 0
-    low_bit = None if recipe is None else _state_bytes(job, 3 + 8 / 128) + scratch
+    low_bit = None if recipe is None else _state_bytes(job, _LOW_BIT_MOMENTS) + scratch
     computed, state = float(compute @ repeats + optimizer), _state_bytes(job, 8) + scratch
     return Forecast(
         round(leaving),
@@ -121,6 +130,27 @@ def _step(job: Job, recipe: Recipe | None, stock: Callable[..., Cost]) -> Foreca
         state,
         low_bit,
         round(residuals) or None,
+    )
+
+
+def _with_local_steps(job: Job, islands: Place) -> Forecast:
+    """A node takes stock steps by itself, and the exchanges between islands run beside them."""
+    node, gpus = job.cluster._replace(nodes=1), job.cluster.per_node
+    alone = job._replace(cluster=node, strategy="ddp" if job.strategy == "ddp" else "fsdp")
+    inner, share = _step(alone, None, calls.of_stock), job.model.trainable / gpus
+    changes = _Traffic("after", "all_reduce", share, share / FRAGMENTS, islands, groups_a_node=gpus)
+    leaving, link, _, host, kernels = (
+        each / EVERY for each in _cost(changes, Recipe("int2"), calls.of_stock)
+    )
+    outer = round(share * _OUTER_BYTES) + scratch_bytes()
+    return inner._replace(
+        bytes_leaving_node=round(leaving),
+        link_seconds=link,
+        host_seconds=inner.host_seconds + host,
+        compute_seconds=inner.compute_seconds + kernels,
+        step_seconds=max(inner.step_seconds + kernels, link),
+        state_bytes=inner.state_bytes + outer,
+        state_bytes_with_low_bit_adam=_state_bytes(alone, _LOW_BIT_MOMENTS) + outer,
     )
 
 
