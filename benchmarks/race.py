@@ -3,7 +3,7 @@
     benchmarks/slow-link 200mbit 2 python benchmarks/race.py --model distilgpt2 --plot docs/race.png
     torchrun --nproc-per-node 4 benchmarks/race.py --seeds 3 --only stock local alone
 
-Each rank is an island. The clock stops for evaluations, and for the syncs before all but the last.
+Each rank is an island. The clock stops for evaluations, and islands sync only before the last.
 A run named like "local 0.8 0.5 10" has that outer rate and momentum, and syncs in each of its
 first 10 steps.
 """

@@ -30,14 +30,23 @@ def test_error_feedback_is_refused_by_name():
 
 
 def _in_two_bits(stage):
-    gradients, sent, _ = _against_stock(stage, {"format": "int2"})
-    assert 0.1 < gradients < 0.55
-    assert sent < 0.25  # A sixth of this model is embeddings and its head, in 8 bits.
+    stock = build(config(stage))
+    ours = build(config(stage, "O3" if stage else "O2", section={"format": "int2"}))
+    assert 0.1 < error(*(flat(runs.first_gradients(engine)) for engine in (ours, stock))) < 0.55
+    for _ in range(8):
+        before = flat(runs.masters(ours)).clone()
+        train(ours, 1)
+        masters, weights = flat(runs.masters(ours)), flat(runs.weights(ours))
+        # Weights trail by one rounding of the last update, and no more piles up.
+        assert (weights - masters).norm() < 0.5 * (masters - before).norm()
+    runs.assert_replicas_agree(ours)
+    return runs.share_sent("gradients")
 
 
 @pytest.mark.parametrize("stage", range(4))
 def test_two_bits(ranks, stage):
-    ranks(2).run(_in_two_bits, stage)
+    # A sixth of this model is embeddings and its head, in 8 bits. One rank may own most of that.
+    assert sum(ranks(2).run(_in_two_bits, stage)) / 2 < 0.25
 
 
 def _against_stock(stage, section):

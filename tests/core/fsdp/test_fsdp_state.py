@@ -104,7 +104,10 @@ def _kept_weight():
     weight = model[1].weight
     assert [t.numel() for t in saved if type(t) is torch.Tensor] == [3 * 256] * 2  # The inputs.
     assert 0.01 < error(weight, _two_layers()[1].weight) < ONE_ROUNDING
-    with torch.no_grad(), pytest.raises(RuntimeError, match="cannot change a gathered one-byte weight"):
+    with (
+        torch.no_grad(),
+        pytest.raises(RuntimeError, match="cannot change a gathered one-byte weight"),
+    ):
         weight.mul_(2)
     (buffer,) = model._get_fsdp_state()._fsdp_param_group.fsdp_params[1].all_gather_outputs
     nbytes = buffer.untyped_storage().nbytes()

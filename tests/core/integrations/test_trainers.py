@@ -147,8 +147,8 @@ def _the_manuals_example(folder):
     assert_replicated(runs.weights_of(names["model"]))
     states = names["trainer"].optimizer.state.values()
     assert {state["exp_avg"].element_size() for state in states} == {1}
-    first, *_, last = (e["loss"] for e in names["trainer"].state.log_history if "loss" in e)
-    assert last < first
+    adapters = [p for name, p in names["model"].named_parameters() if "lora_B" in name]
+    assert min(p.abs().mean().item() for p in adapters) > 1e-3  # They start at zero.
     assert msamp.stats()["ddp"]["bytes_sent"] < 0.27 * msamp.stats()["ddp"]["bytes_if_exact"]
 
 

@@ -104,7 +104,7 @@ def test_the_hot_paths_never_read_a_value_back(nodes):
 def test_each_test_of_the_gpu_check_is_in_one_of_its_parts():
     parts = [part for stage in gpu_check.STAGES.values() for parts in stage for part in parts]
     chosen = [part.words[-1] for part in parts if "-k" in part.words]
-    tests = re.findall(r"def (test_\w+)", (ROOT / "tests/core/test_gpu.py").read_text())
+    tests = re.findall(r"def (test_\w+)", (ROOT / "tests/core/wire/test_gpu.py").read_text())
     assert [sum(words in test for words in chosen) for test in tests] == [1] * len(tests)
     paths = [word for part in parts for word in part.words if word.endswith(".py")]
     assert all((ROOT / path).exists() for path in paths)

@@ -1,7 +1,7 @@
 """Every use of DeepSpeed's private names, and the check that they are there.
 
-Compression is switched on by setting attributes of one engine, its optimizer and its parameters. No class
-or module of DeepSpeed stays changed, so other engines in the process stay stock.
+Compression is switched on by setting attributes of one engine, its optimizer and its parameters.
+No class or module of DeepSpeed stays changed, so other engines in the process stay stock.
 """
 
 import contextlib

@@ -66,9 +66,7 @@ def check(config: Mapping[str, Any], section: Section, trains: bool) -> DeepSpee
 
     if stage == 3:
         swapped = weights and weights.device == "nvme"
-        refuse(
-            swapped, '"offload_param" to NVMe', "our gather reads shards from memory", "weights"
-        )
+        refuse(swapped, '"offload_param" to NVMe', "our gather reads shards from memory", "weights")
         twice = "its second copy would be cut from rounded weights"
         refuse(zero.zero_hpz_partition_size > 1, '"zero_hpz_partition_size"', twice, "weights")
     return zero

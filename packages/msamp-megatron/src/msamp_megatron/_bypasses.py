@@ -19,9 +19,7 @@ def refuse_data_parallel(ddp: Any) -> None:
             "gradients are summed in float32 anyway, or pass data_parallel=False"
         )
     if _internals.has_layer_wise_buckets(ddp):
-        raise ValueError(
-            "a layer-wise optimizer's buckets take paths that bypass msamp: pass data_parallel=False"
-        )
+        raise ValueError("a layer-wise optimizer's buckets bypass msamp: pass data_parallel=False")
 
 
 def needs_real_group(layer: nn.Module) -> bool:

@@ -10,7 +10,7 @@ CLEAR_WIN = 1.05
 WORTH_LEAVING_THE_DEFAULT = {"int8": 1.15, "e2m1": 1.4, "int2": 1.8}
 """How much faster than the default a format must be. Only the default keeps every small value."""
 
-WORTH_LOCAL_STEPS = 1.25
+WORTH_LOCAL_STEPS = 2
 """How much faster than the recommended format they must be. They change what a step learns."""
 
 LOCAL_STEPS = (

@@ -123,17 +123,18 @@ def _local_steps(rows: dict[str, Forecast], otherwise: float) -> str:
 
 
 def _print(job: Job, rows: dict[str, Forecast], report: dict[str, Any]) -> None:
-    table = Table("a step", *rows, box=None, pad_edge=False)
+    headers = (name.replace(" ", "\n") for name in rows)
+    table = Table("a step", *headers, box=None, pad_edge=False, collapse_padding=True)
     labels = (
-        "bytes that leave a node",
+        "bytes off a node",
         "time on the link",
-        "time inside a node",
+        "time in a node",
         "the host's time",
         "computation",
-        "step, with overlap",
-        "training state a GPU",
-        "  with low-bit Adam",
-        "  error feedback adds",
+        "all, overlapped",
+        "state on a GPU",
+        "  low-bit Adam",
+        "  feedback adds",
     )
     for label, field in zip(labels, Forecast._fields, strict=True):
         show = _time if field.endswith("seconds") else decimal

@@ -85,8 +85,8 @@ class CodedWeight(Tensor):
                 written = args[index] if index < len(args) else kwargs.get(argument.name)
                 if any(isinstance(tensor, cls) for tensor in tree_leaves(written)):
                     raise RuntimeError(
-                        f"{func} cannot change a gathered one-byte weight: reshard the unit, and change "
-                        "the sharded parameter"
+                        f"{func} cannot change a gathered one-byte weight: reshard the unit, and "
+                        "change the sharded parameter"
                     )
         args, kwargs = tree_map_only(cls, values_of, (args, kwargs))
         return func(*args, **kwargs)

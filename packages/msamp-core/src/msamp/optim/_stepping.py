@@ -20,9 +20,30 @@ Due = tuple[list[Slot], list[Tensor]]
 """Slots, and the count of each."""
 
 
+class Counts:
+    """Counts steps on the host through NumPy, since torch takes microseconds for each tensor."""
+
+    def __init__(self) -> None:
+        self._addresses: list[int] = []
+        self._views: list[Any] = []
+        """They keep the memory alive, so an address that is known is still theirs."""
+
+    def advance(self, counts: list[Tensor]) -> Tensor:
+        """Add one to each, and return all."""
+        if not counts[0].is_cpu:
+            torch._foreach_add_(counts, 1)
+            return torch.stack(counts)
+        if (addresses := [count.data_ptr() for count in counts]) != self._addresses:
+            self._addresses, self._views = addresses, [count.numpy() for count in counts]
+        for view in self._views:
+            view[()] += 1
+        return torch.from_numpy(np.array(self._views))
+
+
 class Stepper:
     def __init__(self) -> None:
         self._batches: dict[tuple[Kind, bool], Batch] = {}
+        self._counts: dict[tuple[Kind, bool], Counts] = defaultdict(Counts)
 
     @torch.no_grad()
     def step(self, groups: list[dict[str, Any]], states: Any, loss_scale: float) -> None:
@@ -31,7 +52,8 @@ class Stepper:
         copies: list[tuple[Tensor, Tensor]] = []
         stepped, new = [], {}
         for group in groups:
-            found: dict[Kind, Due] = defaultdict(lambda: ([], []))
+            found: dict[Any, Due] = defaultdict(lambda: ([], []))
+            last = None
             stored = [_settings.storage(group, name) for name in NAMES]
             has_peak, on_host = bool(group.get("amsgrad")), not group.get("capturable")
             for parameter in group["params"]:
@@ -45,17 +67,19 @@ class Stepper:
                     state = new[parameter] = make(state, parameter, group)
                     both = _state.moments_of(state)
                 peak = _shards.unwrapped(state[PEAK]) if has_peak else None
-                kind: Any = values.device, values.dtype, gradient.dtype, *stored, has_peak
-                slots, counts = found[kind]
+                if (own := (values.device, values.dtype, gradient.dtype)) != last:
+                    slots, counts = found[last := own]  # A device is slow to hash.
                 slots.append((values, gradient, both.exp_avg, both.exp_avg_sq, peak))
                 counts.append(state["step"])
                 stepped.append(parameter)
-            for kind, due in found.items():
+            for own, due in found.items():
+                kind: Any = *own, *stored, has_peak
                 work[kind, on_host].append((group, due))
         launches = [self._prepared(*key, parts) for key, parts in work.items()]
         states.update(new)
-        for launch, parts in zip(launches, work.values(), strict=True):
-            _launch(*launch, parts, loss_scale)
+        for launch, (key, parts) in zip(launches, work.items(), strict=True):
+            counts = [*itertools.chain.from_iterable(due[1] for _, due in parts)]
+            _launch(*launch, self._counts[key].advance(counts), parts, loss_scale)
         for local, values in copies:
             local.copy_(values)
         torch.autograd.graph.increment_version(stepped)
@@ -75,17 +99,12 @@ class Stepper:
 
 
 def _launch(
-    batch: Batch, slots: list[Slot], parts: list[tuple[dict[str, Any], Due]], loss_scale: float
+    batch: Batch,
+    slots: list[Slot],
+    steps: Tensor,
+    parts: list[tuple[dict[str, Any], Due]],
+    loss_scale: float,
 ) -> None:
-    counts = [*itertools.chain.from_iterable(due[1] for _, due in parts)]
-    if counts[0].is_cpu:  # Through NumPy, since torch takes microseconds for each.
-        views = [count.numpy() for count in counts]
-        for view in views:
-            view[()] += 1
-        steps = torch.from_numpy(np.array(views))
-    else:
-        torch._foreach_add_(counts, 1)
-        steps = torch.stack(counts)
     shares = zip(parts, steps.split([len(due[1]) for _, due in parts]), strict=True)
     factors = [_settings.factors(group, share, loss_scale) for (group, _), share in shares]
     batch.step(slots, steps, torch.cat(factors))

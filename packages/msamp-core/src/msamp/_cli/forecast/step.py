@@ -140,7 +140,7 @@ def _with_local_steps(job: Job, islands: Place) -> Forecast:
     inner, share = _step(alone, None, calls.of_stock), job.model.trainable / gpus
     changes = _Traffic("after", "all_reduce", share, share / FRAGMENTS, islands, groups_a_node=gpus)
     leaving, link, _, host, kernels = (
-        each / EVERY for each in _cost(changes, Recipe("int2"), calls.of_stock)
+        float(each) / EVERY for each in _cost(changes, Recipe("int2"), calls.of_stock)
     )
     outer = round(share * _OUTER_BYTES) + scratch_bytes()
     return inner._replace(
