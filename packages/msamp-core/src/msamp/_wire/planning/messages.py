@@ -81,6 +81,8 @@ class Cutter:
         self._codec, self._tapered = codec, not tuning.collectives
         self._ranks, self._owners = topology.size, topology.on_rails
         shares = cost * topology.domains * topology.widest
+        if self._tapered:  # A CPU's time on a chunk goes by its values, however few bits they have.
+            shares /= min(codec.bytes_a_value, 1)
         overshoot = max(codec.nbytes(codec.granule), _PLAIN_GRANULE * 16) + 4 * ALIGNMENT
         self._message_bytes = max(int(tuning.lane_bytes / shares) - overshoot, overshoot)
 
