@@ -129,7 +129,7 @@ def with_deepspeed(model, optimize, stage) -> Trainer:
     config = {
         "train_micro_batch_size_per_gpu": 1,  # Only DeepSpeed's own data loader reads it.
         "gradient_clipping": 0,
-        # Stage 3 would otherwise keep every parameter of so small a model, and gather none as FP8.
+        # Stage 3 would otherwise keep every parameter of so small a model, and round none.
         "zero_optimization": {
             "stage": stage,
             "stage3_param_persistence_threshold": 0,

@@ -1,4 +1,4 @@
-"""Times a DeepSpeed training step, stock bf16 against FP8, and counts its bytes.
+"""Times a DeepSpeed training step, stock bf16 against msamp, and counts its bytes.
 
     benchmarks/slow-link 1gbit 2 python benchmarks/deepspeed_step.py
 

@@ -1,9 +1,9 @@
-"""Times a training step and counts its bytes under stock FSDP and with FP8, side by side.
+"""Times a training step and counts its bytes under stock FSDP and with msamp, side by side.
 
     benchmarks/slow-link 1gbit 2 python benchmarks/fsdp_step.py
 
 "fp32" is stock FSDP as it comes, and "bf16" is stock FSDP with bfloat16 mixed precision. "msamp"
-has the settings of "bf16", plus FP8. All have the same layers and torch's fused AdamW.
+has the settings of "bf16", plus msamp. All have the same layers and torch's fused AdamW.
 Under FSDP1, "decoded" is msamp with its gathered weights decoded as they arrive.
 """
 

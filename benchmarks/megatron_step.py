@@ -1,4 +1,4 @@
-"""Times a Megatron-Core GPT's training step, stock bf16 against FP8, and counts its bytes.
+"""Times a Megatron-Core GPT's training step, stock bf16 against msamp, and counts its bytes.
 
     benchmarks/slow-link 20mbit 2 python benchmarks/megatron_step.py --link 20mbit
 
@@ -94,11 +94,11 @@ def describe(args, result):
     return (
         f"{result['mode']}: {dist.get_world_size()} ranks, link {args.link}, bf16 GPT with "
         f"{args.layers} layers of width {args.hidden}, {result['batch']} x {args.sequence} tokens\n"
-        f"  step   stock {stock['seconds']:.3f} s, FP8 {fp8['seconds']:.3f} s: "
+        f"  step   stock {stock['seconds']:.3f} s, msamp {fp8['seconds']:.3f} s: "
         f"{stock['seconds'] / fp8['seconds']:.2f}x faster\n"
-        f"  bytes  stock {stock['link_bytes']:,.0f}, FP8 {fp8['link_bytes']:,.0f}: "
+        f"  bytes  stock {stock['link_bytes']:,.0f}, msamp {fp8['link_bytes']:,.0f}: "
         f"{fp8['link_bytes'] / stock['link_bytes']:.3f} of stock\n"
-        f"  stats  exact {fp8['least_exact_bytes']:,.0f}, FP8 {fp8['stats_bytes']:,.0f}: "
+        f"  stats  exact {fp8['least_exact_bytes']:,.0f}, msamp {fp8['stats_bytes']:,.0f}: "
         f"the link carried {fp8['link_bytes'] / fp8['least_exact_bytes']:.3f} of exact"
     )
 

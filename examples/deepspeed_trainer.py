@@ -1,4 +1,4 @@
-"""Fine-tune distilgpt2 with Hugging Face's Trainer. FP8 comes from deepspeed_config.json alone.
+"""Fine-tune distilgpt2 with Hugging Face's Trainer. Only deepspeed_config.json names msamp.
 
     torchrun --nproc-per-node 2 examples/deepspeed_trainer.py
 

@@ -1,4 +1,4 @@
-"""Trains a small language model under FSDP1, with FP8 communication and low-bit Adam.
+"""Trains a small language model under FSDP1, with compressed traffic and low-bit Adam.
 
 torchrun --nproc-per-node 2 examples/fsdp1_gpt.py
 """

@@ -1,4 +1,4 @@
-"""Trains a small language model under `fully_shard`, with FP8 communication and low-bit Adam.
+"""Trains a small language model under `fully_shard`, with compressed traffic and low-bit Adam.
 
 torchrun --nproc-per-node 2 examples/fsdp2_gpt.py
 """

@@ -1,4 +1,4 @@
-"""Trains a small Megatron-Core GPT with all its kinds of traffic as FP8.
+"""Trains a small Megatron-Core GPT with all its kinds of traffic compressed.
 
     torchrun --nproc-per-node 4 examples/megatron_gpt.py --tp 2
     torchrun --nproc-per-node 4 examples/megatron_gpt.py --tp 1 --pp 2 --ep 2
@@ -95,7 +95,7 @@ def train(args, device):
         tensor_parallel.model_parallel_cuda_manual_seed(0)
     model, optimizer = build(device, args.tp, args.pp, args.ep)
     if not args.exact:
-        # The only line that FP8 needs.
+        # The only line that msamp needs.
         msamp_megatron.enable_fp8(model, expert_parallel=True, pipeline_parallel=True)
 
     data, reports = batches(device), dist.get_rank() == dist.get_world_size() - 1
@@ -126,7 +126,7 @@ def main():
     parser.add_argument("--pp", type=int, default=1, help="pipeline-parallel size")
     parser.add_argument("--ep", type=int, default=1, help="expert-parallel size")
     parser.add_argument("--steps", type=int, default=30)
-    parser.add_argument("--exact", action="store_true", help="leave FP8 off, to compare")
+    parser.add_argument("--exact", action="store_true", help="leave msamp off, to compare")
     args = parser.parse_args()
     if "LOCAL_RANK" not in os.environ:
         parser.error("start it with torchrun")

@@ -33,14 +33,14 @@ def initialize(
     keep_dtype: bool = True,
     exclude_traffic: patterns.Patterns = None,
 ) -> tuple[_Model, _Optimizer]:
-    """Switch FP8 on for one model and its optimizer. Both are changed in place, and returned.
+    """Switch msamp on for one model and its optimizer. Both are changed in place, and returned.
 
     The model may be wrapped in DistributedDataParallel or FSDP before or after this call. FSDP's
     gathered weights stay exact: `msamp.enable` compresses those too.
 
     Args:
         optimizer: One, or a list. They may be wrapped by Accelerate or Lightning.
-        opt_level: "O1": FP8 linear layers, and FP8 gradient exchange. "O2": also low-bit
+        opt_level: "O1": FP8 linear layers, and compressed gradients. "O2": also low-bit
             Adam and Muon.
         use_te: Leave Transformer Engine's modules, with their contents, to do their own matmuls.
         gemm: As for `msamp.nn.FP8Linear`.
@@ -90,7 +90,7 @@ def _checked_level(opt_level: object) -> str:
     level = str(opt_level).upper()
     if level == "O3":
         raise ValueError(
-            'O3 gathers sharded weights as FP8, so it belongs to DeepSpeed ("msamp": {"enabled": '
+            'O3 rounds gathered weights, so it belongs to DeepSpeed ("msamp": {"enabled": '
             'true, "opt_level": "O3"} in its config) and to FSDP (msamp.enable). Use "O1" or "O2"'
         )
     if level not in ("O1", "O2"):
