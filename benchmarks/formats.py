@@ -37,8 +37,8 @@ def rounded(values: Tensor, recipe: Recipe | None) -> Tensor:
     return codec.decoded(coded, numel=len(values))
 
 
-def errors() -> dict[Recipe | None, float]:
-    """Return the relative L2 error for each recipe, and under None for bfloat16."""
+def errors_and_norms() -> dict[Recipe | None, tuple[float, float]]:
+    """Return each recipe's error and norm, over the exact sum's norm. None stands for bfloat16."""
     task, order = distilgpt2(torch.device("cpu")), torch.Generator().manual_seed(0)
     model = task.model()
     weights = [p for name, p in model.named_parameters() if ".h." in name and p.dim() == 2]
@@ -49,7 +49,10 @@ def errors() -> dict[Recipe | None, float]:
         exact = exact + gradient
         for recipe in sums:
             sums[recipe] += rounded(gradient, recipe)
-    return {r: float((rounded(s, r) - exact).norm() / exact.norm()) for r, s in sums.items()}
+    exact = exact.double()
+    results = ((recipe, rounded(total, recipe).double()) for recipe, total in sums.items())
+    size = float(exact.norm())
+    return {r: (float((s - exact).norm()) / size, float(s.norm()) / size) for r, s in results}
 
 
 def bits(recipe: Recipe | None) -> float:
@@ -68,7 +71,7 @@ def plot(found: dict[Recipe | None, float], path: str) -> None:
         place = bits(usual) / 16, found[usual]
         axes.plot(*place, "o", color=line.get_color(), markersize=9)
         axes.annotate(f"{name}, {place[1]:.1%}", place, (8, 6), textcoords="offset points")
-    axes.set(yscale="log", xlim=(0.1, 1.2), ylabel="error of an all-reduce")
+    axes.set(yscale="log", xlim=(0.1, 1.25), ylim=(0.0015, 0.8), ylabel="error of an all-reduce")
     axes.set_xlabel("bytes against bfloat16 (large dots: the default block size)")
     axes.set_yticks([0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5])
     axes.yaxis.set_major_formatter("{x:.1%}")
@@ -79,12 +82,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--plot", metavar="FILE")
     args = parser.parse_args()
-    found = errors()
-    for recipe, error in found.items():
+    found = errors_and_norms()
+    for recipe, (error, norm) in found.items():
         name = f"{recipe.format}, blocks of {recipe.block_size}" if recipe else "bfloat16"
-        print(f"{name:22}{bits(recipe):6.2f} bits{error:8.2%}")
+        print(f"{name:22}{bits(recipe):6.2f} bits{error:8.2%} of error{norm:7.3f} of the norm")
     if args.plot:
-        plot(found, args.plot)
+        plot({recipe: error for recipe, (error, _) in found.items()}, args.plot)
 
 
 if __name__ == "__main__":

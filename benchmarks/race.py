@@ -66,17 +66,18 @@ def train(task: Task, name: str, seed: int, points: int) -> tuple[list[Point], f
     model, order = task.model(), batch_order(seed)
     optimizer = torch.optim.AdamW(model.parameters(), task.lr, betas=(0.9, 0.95), fused=True)
     wrapped, after_step, sync = prepared(name, model, optimizer)
-    curve, seconds, sent = [], 0.0, 0
+    curve, seconds = [], 0.0
     dist.barrier()
+    before = link_bytes()
     for index in range(task.steps):
-        start, before = time.perf_counter(), link_bytes()
+        start = time.perf_counter()
         optimizer.param_groups[0]["lr"] = task.learning_rate(index, task.steps)
         optimizer.zero_grad()
         wrapped(task.batch(order)).backward()
         optimizer.step()
         after_step()
-        sent += link_bytes() - before
         if index + 1 == task.steps:
+            sent = link_bytes() - before
             sync()
         seconds += time.perf_counter() - start
         if (index + 1) * points % task.steps < points:

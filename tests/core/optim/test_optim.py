@@ -94,12 +94,16 @@ def test_low_bit_updates_track_torch_on_real_gradients(first, each_step, in_sum)
     assert total < in_sum
 
 
-def test_two_byte_updates_track_torch_on_real_gradients():
+@pytest.mark.parametrize(
+    ("dtype", "each_step", "in_sum"), [(torch.uint8, 0.15, 0.10), (torch.uint4, 0.7, 0.47)]
+)
+def test_smaller_moments_track_torch_on_real_gradients(dtype, each_step, in_sum):
     # A rounding error stays in the second moment for 1 / (1 - beta2) steps, so they add up.
-    worst, total = _update_errors(exp_avg_sq_dtype=torch.uint8)
+    # Four bits err by a sixth of the first moment in each step.
+    worst, total = _update_errors(exp_avg_dtype=dtype, exp_avg_sq_dtype=dtype)
     print(f"{worst:.1%} and {total:.1%}")
-    assert 0 < worst < 0.15
-    assert total < 0.10
+    assert 0 < worst < each_step
+    assert total < in_sum
 
 
 @pytest.mark.parametrize("first", [torch.uint8, torch.float16, torch.float32], ids=str)
