@@ -66,7 +66,7 @@ def test_local_steps_are_advised_only_where_they_gain_and_fit(plan, more, is_adv
     report = plan(more)
     assert report["recommends_local_steps"] is is_advised
     assert ("local_steps(" in report["recommendation"]) is is_advised
-    assert ("cost several percent" in report["recommendation"]) is is_advised
+    assert ("cost 6% to 25%" in report["recommendation"]) is is_advised
 
 
 @pytest.mark.parametrize(
