@@ -183,7 +183,8 @@ struct AdamBlock {
   void update(const AdamJob& job, int64_t at, Count count) {
     const AdamFactors by = job.factors;
     P* const parameter = static_cast<P*>(job.parameter.data) + at;
-    [[maybe_unused]] S* const second = static_cast<S*>(job.exp_avg_sq.data) + (kNibbles<S> ? 0 : at);
+    [[maybe_unused]] S* const second =
+        static_cast<S*>(job.exp_avg_sq.data) + (kNibbles<S> ? 0 : at);
     float factor = 1.0f;
     if constexpr (kScaled<S>)
       factor = rescale<S>(largest, kRoot<S> ? kRootScaleFloor : kAverageScaleFloor,
@@ -230,8 +231,10 @@ struct AdamBlock {
     if constexpr (kNibbles<M>) {
       const float least = Scalar::floats(Scalar::bits(Scalar::floats(largest) / M::kMax) & ~0xFFu);
       const bool finite = largest < kInfinityBits;
-      const float scale = job.exp_avg.scales[at / kMomentBlock] =
-          !finite ? Scalar::floats(kNanBits) : least < kAverageScaleFloor ? kAverageScaleFloor : least;
+      const float scale = job.exp_avg.scales[at / kMomentBlock] = !finite ? Scalar::floats(kNanBits)
+                                                                  : least < kAverageScaleFloor
+                                                                      ? kAverageScaleFloor
+                                                                      : least;
       pack_nibbles<L>(static_cast<uint8_t*>(job.exp_avg.data) + at / 2, count,
                       [=, factor = 256.0f / scale, hash = hash_of(job, at)](auto lanes, int64_t i) {
                         const auto random = (lanes.load(kRandomOffsets.of + i) + hash) & 0xFFu;

@@ -108,7 +108,8 @@ void with_feedback(const Operands operands, const Strip strip, const Coded targe
   const int64_t room = (strip.count + 15) & -16, first = strip.at;
   const Residual<L> residual{
       reinterpret_cast<int8_t*>(operands.address(other.tensor, other.at + first)),
-      reinterpret_cast<float*>(operands.address(other.tensor, other.scales_at)) + first / block_size,
+      reinterpret_cast<float*>(operands.address(other.tensor, other.scales_at)) +
+          first / block_size,
       tile + room, tile + 2 * room};
   const bool feeds = operands.job.segment.feeds;
   with_sizes<Fmt>(block_size, strip.count, [&](auto size, auto count) {

@@ -15,7 +15,9 @@ struct Avx2Shorts {
   static Avx2Shorts rounded(const float* values, float factor) {
     Avx2Shorts block;
     each([&](int i) {
-      const auto whole = [=](int from) { return __m256i(L::round(L::load(values + from) * factor)); };
+      const auto whole = [=](int from) {
+        return __m256i(L::round(L::load(values + from) * factor));
+      };
       block.at[i] =
           _mm256_permute4x64_epi64(_mm256_packs_epi32(whole(16 * i), whole(16 * i + 8)), 0xD8);
     });

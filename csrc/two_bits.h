@@ -199,9 +199,9 @@ template <class L>
     constexpr int kLow = Int2::kLow, kHigh = Int2::kHigh;
     const auto [all, upper] = totals[block];
     const int32_t dot = kLow * all + (kHigh - kLow) * upper;
-    const int32_t squares =
-        how.fits ? 128 * kLow * kLow + (kHigh * kHigh - kLow * kLow) * upper_count(codes + 32 * block)
-                 : 0;
+    const int32_t squares = how.fits ? 128 * kLow * kLow + (kHigh * kHigh - kLow * kLow) *
+                                                               upper_count(codes + 32 * block)
+                                     : 0;
     const float ratio =
         how.fits ? float(dot) / float(squares) : float(energy[block]) / float(dot ? dot : 1);
     const uint32_t scale = Scalar::bits(ratio * ((1 << Int2::kShift) / 0x1p14f) * unit[block]);
@@ -243,7 +243,8 @@ template <class L, class Use>
       continue;
     }
     float last[128];
-    numbers.for_floats(factor, [&](auto lanes, int i, auto value) { lanes.store(last + i, value); });
+    numbers.for_floats(factor,
+                       [&](auto lanes, int i, auto value) { lanes.store(last + i, value); });
     for (int64_t i = 0; i < end - at; ++i) use(Scalar{}, at + i, last[i]);
   }
 }

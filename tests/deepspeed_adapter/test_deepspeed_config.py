@@ -40,7 +40,7 @@ def test_fp8_is_off_unless_enabled(off):
         ({"enabled": "auto"}, '"enabled" must be true or false'),
         ({"enabled": True, "block_size": 0}, '"block_size" must be a positive'),
         ({"enabled": True, "block_size": True}, '"block_size" must be a positive'),
-        ({"enabled": True, "format": "int4"}, '"format" must be "e4m3", "e5m2", "int8" or "e2m1"'),
+        ({"enabled": True, "format": "int4"}, '"format" must be .*"e2m1" or "int2"'),
         (True, '"msamp" must be a section like'),
     ],
 )
