@@ -34,7 +34,8 @@ endif()
 
 if(MSAMP_SANITIZE)
   set(SANITIZERS -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
-  target_compile_options(_C PRIVATE ${SANITIZERS} -O1 -g1)
+  # Flattened loops with every access checked take minutes to compile.
+  target_compile_options(_C PRIVATE ${SANITIZERS} -O1 -g1 -fno-inline)
   target_link_options(_C PRIVATE ${SANITIZERS})
 endif()
 

@@ -37,8 +37,15 @@ def _three_runs(name, folder, sharded, lora):
     return loss / stock - 1, compressed / (as_float32 / 2), total
 
 
-@pytest.mark.parametrize("lora", [False, True], ids=["whole", "lora"])
-@pytest.mark.parametrize("sharded", [False, True], ids=["ddp", "fsdp2"])
+@pytest.mark.parametrize(
+    ("sharded", "lora"),
+    [
+        pytest.param(False, False, id="ddp-whole"),
+        pytest.param(False, True, id="ddp-lora", marks=pytest.mark.soak),
+        pytest.param(True, False, id="fsdp2-whole", marks=pytest.mark.soak),
+        pytest.param(True, True, id="fsdp2-lora"),
+    ],
+)
 @pytest.mark.parametrize("name", ["trainer", "accelerate", "lightning"])
 def test_it_halves_the_bytes_keeps_the_loss_and_resumes(ranks, tmp_path, name, sharded, lora):
     gap, share, total = ranks(2).run(_three_runs, name, str(tmp_path), sharded, lora)[0]

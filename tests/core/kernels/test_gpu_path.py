@@ -132,6 +132,7 @@ def test_the_gpu_checks_benchmarks_run_on_the_cpu(name, lines):
     assert len(script(f"benchmarks/{name}.py", ranks=1).splitlines()) == lines
 
 
+@pytest.mark.soak
 def test_its_benchmark_of_the_host_starts_its_own_ranks(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert len(python("benchmarks/gpu_host.py").splitlines()) == 7
