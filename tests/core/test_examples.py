@@ -37,7 +37,8 @@ def test_the_small_model_learns_with_fewer_bytes(path, kinds):
 
 def test_fine_tuning_at_o2_tracks_the_exact_run(tmp_path):
     options = "--model", tiny_gpt2.save_in(tmp_path), "--steps=10", "--lr=3e-3"
-    printed = script("examples/finetune_distilgpt2.py", *options)
+    # The default text changes with Python's version, and 3.12's makes the exact run's loss spike.
+    printed = script("examples/finetune_distilgpt2.py", *options, f"--text={ROOT / 'LICENSE'}")
     losses = numbers(r"(?m)^ +\d+ +[\d.]+ +([\d.]+)$", printed)
     assert losses[9] < losses[0] - 1
     assert numbers(r"difference in loss: ([\d.]+)%", printed)[0] < 0.25

@@ -62,6 +62,7 @@ def test_disable_leaves_nothing(ranks, wrapper):
     ranks(2).run(_on_and_off, wrapper)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:`torch.jit")
 def test_scripting_is_refused_by_name_until_disable():
     handle = msamp.enable(model := nn.Sequential(nn.Linear(4, 4)))
