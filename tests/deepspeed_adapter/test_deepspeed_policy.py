@@ -89,9 +89,11 @@ def _without_a_step(stage):
         for micro in range(63):
             engine.backward(engine(runs.batch(0, micro)))
         found.append(runs.flat(runs.first_gradients(engine)))
+    assert runs.share_sent("gradients") < 0.98  # The first few of the 64 were rounded.
     return error(found[1], found[0])
 
 
 @pytest.mark.parametrize("stage", [0, 1])
 def test_a_running_sum_is_not_rounded_again_and_again(ranks, stage):
-    assert 0 < largest(ranks(2).run(_without_a_step, stage)) < 0.05
+    # It is 0 in stage 1 of deepspeed 0.19, which gives stock's gradients to the bit.
+    assert largest(ranks(2).run(_without_a_step, stage)) < 0.05
