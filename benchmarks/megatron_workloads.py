@@ -40,6 +40,7 @@ def model_parallel(on_gpu=False, **parallelism):
         parallel_state.initialize_model_parallel(**parallelism)
         if on_gpu:
             tensor_parallel.model_parallel_cuda_manual_seed(0)
+        dist.barrier()  # Or a rank may close a group while another is still connecting to it.
         try:
             yield
         finally:

@@ -184,6 +184,7 @@ def _no_tensors():
     group = dist.new_group()
     assert sharded.all_reduce([], group=group, async_op=True).result() == []
     assert group not in channel._channels  # The CPU's channel would fail on an NCCL group.
+    dist.barrier()  # Or a rank may close the group while another is still connecting to it.
     dist.destroy_process_group(group)
 
 
