@@ -27,7 +27,8 @@ class Clock:
         tick: Callable[[], None],
         undo: ExitStack,
     ) -> None:
-        self._prepare, self._tick, self._has_gradients, self.skipped = prepare, tick, False, 0
+        self._prepare, self._tick, self._has_gradients, self.owed = prepare, tick, False, 0
+        """The steps, taken or skipped, for which `tick` has not been called yet."""
         trained = [p for g in optimizer.param_groups for p in g["params"] if p.requires_grad]
         self._witnesses = trained[:1] + trained[-1:]
         for parameter in self._witnesses:
@@ -49,15 +50,15 @@ class Clock:
     def catch_up(self) -> None:
         if self._has_gradients and all(parameter.grad is None for parameter in self._witnesses):
             self._note_discarded()
-        while self.skipped:
-            self.skipped -= 1
+        while self.owed:
+            self.owed -= 1
             self._tick()
 
     def _note_gradients(self, parameter: object) -> None:
         self._has_gradients = True
 
     def _note_discarded(self) -> None:
-        self.skipped, self._has_gradients = self.skipped + self._has_gradients, False
+        self.owed, self._has_gradients = self.owed + self._has_gradients, False
 
     def _before_forward(self, module: nn.Module, args: object) -> None:
         if not torch.compiler.is_compiling() and torch.is_grad_enabled() and not is_in_backward():
@@ -70,5 +71,5 @@ class Clock:
 
     @outside_compiler
     def _after_step(self, *arguments: object) -> None:
-        self.skipped, self._has_gradients = self.skipped + 1, False
+        self.owed, self._has_gradients = self.owed + 1, False
         self.catch_up()

@@ -171,7 +171,7 @@ class LocalSteps:
                 exchanges.steps,
                 exchanges.started,
                 exchanges.synced_at,
-                self._clock.skipped,
+                self._clock.owed,
             ],
             "draws": exchanges.seeds.draws,
             "fragments": [[f.read(), f.anchor, f.momentum] for f in exchanges.fragments],
@@ -224,7 +224,7 @@ class LocalSteps:
         islands, model = self._islands, self._model
         if self._exchanges is not None:
             self._exchanges.wait()
-        self._trained, self._clock.skipped = self._training(), 0
+        self._trained, self._clock.owed = self._training(), 0
         trained = [p for p, trains in zip(model.parameters(), self._trained, strict=True) if trains]
         runs = _fragments.cut(trained, self._settings.fragments)
         parts = [_fragments.Fragment(pieces, islands, self._device) for pieces in runs]
@@ -243,9 +243,7 @@ class LocalSteps:
         def on(device: torch.device, tensors: Any) -> Any:
             return tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=True), tensors)
 
-        exchanges.steps, exchanges.started, exchanges.synced_at, self._clock.skipped = state[
-            "counts"
-        ]
+        exchanges.steps, exchanges.started, exchanges.synced_at, self._clock.owed = state["counts"]
         exchanges.seeds.draws = state["draws"]
         exchanges.residuals.load_state_dict(state)
         exchanges.resume([Exchange(*each) for each in on(self._device, state["under_way"])])

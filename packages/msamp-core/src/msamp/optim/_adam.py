@@ -1,6 +1,6 @@
 """The optimizers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -117,18 +117,12 @@ class LBAdam(LowBit):
             param_group.update(_settings.checked(_settings.over(self.defaults, param_group)))
         super().add_param_group(param_group)
 
-    @torch._disable_dynamo
-    def lb_step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update each parameter that has a gradient. Return what `closure` returns."""
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
-        self._take_back()
+    def _update(self) -> None:
         if "_hidden_step" in vars(self):  # Reached through a wrapper of this optimizer.
-            return loss
+            return
         scale = 1.0 if (given := getattr(self, "grad_scale", None)) is None else float(given)
         stepper = vars(self).get("_stepper") or vars(self).setdefault("_stepper", Stepper())
         stepper.step(self.param_groups, self.state, scale)
-        return loss
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

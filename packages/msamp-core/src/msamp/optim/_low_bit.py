@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, StateDict
 
@@ -18,6 +19,20 @@ class LowBit(LBOptimizer):
     def _checked(cls, group: Mapping[str, Any]) -> dict[str, Any]:
         """Return these settings as a group holds them, or raise."""
         raise NotImplementedError
+
+    def _update(self) -> None:
+        """Take the step, or raise before anything has changed."""
+        raise NotImplementedError
+
+    @torch._disable_dynamo
+    def lb_step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update each parameter that has a gradient. Return what `closure` returns."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._take_back()
+        with torch.no_grad():
+            self._update()
+        return loss
 
     def state_dict(self) -> StateDict:
         """Return the state, low-bit as it is held.

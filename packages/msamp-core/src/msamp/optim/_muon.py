@@ -1,6 +1,6 @@
 """Muon with its momentum in about one byte."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -45,12 +45,7 @@ class LBMuon(LowBit, torch.optim.Muon):
             self._checked(self.defaults | param_group)
         super().add_param_group(param_group)
 
-    @torch._disable_dynamo
-    def lb_step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update each parameter that has a gradient. Return what `closure` returns."""
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
-        self._take_back()
+    def _update(self) -> None:
         due = [(p, p.grad, group) for p, group in self._parameters() if p.grad is not None]
         for parameter, gradient, group in due:  # All first, so that a refusal leaves no half step.
             if gradient.layout != torch.strided or gradient.dim() != 2:
@@ -61,19 +56,16 @@ class LBMuon(LowBit, torch.optim.Muon):
             check_dtype(parameter)
             refuse_capture("LBMuon's step", parameter.device, "the seed of its rounding")
             self._held(parameter, group)
-        with torch.no_grad():
-            for parameter, gradient, group in due:
-                state = self.state[parameter] = _momentum.held(
-                    self.state[parameter], parameter, group
-                )
-                own = _momentum.momentum_of(state)
-                assert own is not None
-                real = _shards.sharded_like(own.read(), parameter)
-                settings = {name: group[name] for name in _SETTINGS}
-                muon([parameter], [gradient.float()], [real], has_complex=False, **settings)
-                state["step"] += 1
-                own.write(_momentum.NAME, _shards.local(real), int(state["step"]))
-        return loss
+        for parameter, gradient, group in due:
+            if not (state := self.state[parameter]):
+                state = self.state[parameter] = _momentum.loaded({}, parameter, group)
+            own = _momentum.momentum_of(state)
+            assert own is not None
+            real = _shards.sharded_like(own.read(), parameter)
+            settings = {name: group[name] for name in _SETTINGS}
+            muon([parameter], [gradient.float()], [real], has_complex=False, **settings)
+            state["step"] += 1
+            own.write(_momentum.NAME, _shards.local(real), int(state["step"]))
 
     def stock_state_dict(self) -> StateDict:
         """Return a state that torch's Muon loads, with the momentum in float32."""

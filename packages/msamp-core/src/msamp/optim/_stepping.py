@@ -45,7 +45,6 @@ class Stepper:
         self._batches: dict[tuple[Kind, bool], Batch] = {}
         self._counts: dict[tuple[Kind, bool], Counts] = defaultdict(Counts)
 
-    @torch.no_grad()
     def step(self, groups: list[dict[str, Any]], states: Any, loss_scale: float) -> None:
         """Everything is checked first, so that a refusal leaves no half step."""
         work: dict[tuple[Kind, bool], list[tuple[dict[str, Any], Due]]] = defaultdict(list)

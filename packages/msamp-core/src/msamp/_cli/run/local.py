@@ -61,8 +61,8 @@ class Local:
 
     @outside_compiler
     def _after_step(self, optimizer: Any, args: object, kwargs: object) -> None:
-        own = {id(p) for group in optimizer.param_groups for p in group["params"]}
         for model in [model for model in self._models.seen if model not in self._handles]:
+            own = {id(p) for group in optimizer.param_groups for p in group["params"]}
             if any(id(parameter) in own for parameter in model.parameters()):
                 self._handles[model] = local_steps(model, optimizer, self._every)
                 self._meeting = self._meeting or Meeting(None, "local steps")
