@@ -66,6 +66,24 @@ def test_a_small_values_decay_does_not_stall():
     assert optimizer.state[weight]["momentum_buffer"][:, 8:].abs().mean() < 1e-3
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_small_updates_of_16_bit_weights_add_up(dtype):
+    moved = []
+    for kind, own in ((torch.optim.Muon, torch.float32), (LBMuon, dtype)):
+        optimizer = kind([weight := nn.Parameter(torch.ones(64, 64, dtype=own))], 1e-3, 0.0)
+        for _ in range(100):
+            weight.grad = normal(64, 64).to(own)
+            optimizer.step()
+        moved.append(((1 - weight.detach().float()) * normal(64, 64)).mean().item())
+    assert moved[1] == pytest.approx(moved[0], rel=0.05)
+
+
+def test_the_momentum_can_be_read_and_replaced():
+    _train(model := _model(), optimizer := LBMuon(model.parameters()), [0])
+    optimizer.set_moment(model[0].weight, "momentum_buffer", normal(95, 64))
+    assert error(optimizer.get_moment(model[0].weight, "momentum_buffer"), normal(95, 64)) < 0.01
+
+
 def test_initialize_converts_one_that_has_a_state_and_a_scheduler():
     _train(model := _model(), optimizer := torch.optim.Muon(model.parameters()), [0])
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
@@ -83,6 +101,9 @@ def test_what_does_not_fit_is_refused_and_changes_nothing():
         "format 1, but got": lambda s: s["state"][1]["momentum_buffer"].update(version=2),
         "momentum_buffer of shape": lambda s: s["state"].update({1: s["state"][0]}),
         "a state with momentum_buffer": lambda s: s["state"].update({1: {"exp_avg": before}}),
+        "ns_steps": lambda s: s["param_groups"][0].update(ns_steps=2.5),
+        "ns_coefficients": lambda s: s["param_groups"][0].update(ns_coefficients=None),
+        "eps": lambda s: s["param_groups"][0].update(eps=-1),
         "Learning rate": lambda s: s["param_groups"][0].update(lr=-1),
     }.items():
         change(state := copy.deepcopy(optimizer.state_dict()))
@@ -113,6 +134,43 @@ def _checkpointed(folder, kind, saves):
     )
     before = _train(model, optimizer, [])
     return _train(model, optimizer, [3, 4]) - before
+
+
+def _momenta(optimizer):
+    return torch.cat([_whole(s["momentum_buffer"]).flatten() for s in optimizer.state.values()])
+
+
+def _through_its_own_state_dict(folder):
+    for index, (kind, from_shards, to_shards) in enumerate(
+        [(LBMuon, False, True), (LBMuon, True, False), (torch.optim.Muon, False, False)]
+    ):
+        _train(model := _model(from_shards), saver := kind(model.parameters()), range(3))
+        dcp.save({"state": saver.state_dict()["state"]}, checkpoint_id=folder / str(index))
+        _train(model := _model(to_shards), loader := LBMuon(model.parameters()), [9])
+        dcp.load(
+            {"state": (state := loader.state_dict())["state"]}, checkpoint_id=folder / str(index)
+        )
+        loader.load_state_dict(state)
+        assert error(_momenta(loader), _momenta(saver)) < 0.01
+
+
+def test_a_checkpoint_of_its_own_state_dict_reshards(ranks, tmp_path):
+    ranks(2).run(_through_its_own_state_dict, tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("kind", [torch.optim.Muon, LBMuon])
+def test_a_checkpoint_that_is_loaded_in_place_is_never_lost(tmp_path, kind):
+    _train(model := _model(), saver := kind(model.parameters()), [0])
+    dcp.save(get_state_dict(model, saver)[1], checkpoint_id=tmp_path)
+    loader = LBMuon((model := _model()).parameters())
+    dcp.load(get_state_dict(model, loader)[1], checkpoint_id=tmp_path)
+    loader.state_dict()
+    assert error(_momenta(loader), _momenta(saver)) < 0.01
+    _train(model, loader, [1])
+    dcp.load(get_state_dict(model, loader)[1], checkpoint_id=tmp_path)
+    with pytest.raises(RuntimeError, match="set_state_dict"):
+        loader.step()
 
 
 def _four_bit_adam(parameters):

@@ -120,6 +120,11 @@ def test_four_bits_take_a_byte_and_a_small_second_moment_never_blows_up():
     assert state["exp_avg"].nbytes + state["exp_avg_sq"].nbytes < 1.07 * weight.numel()
 
 
+def test_four_bits_refuse_a_beta1_that_would_pile_up_their_noise():
+    with pytest.raises(ValueError, match=r"beta1 up to 0\.95, but got 0\.99"):
+        LBAdamW(_weights(), betas=(0.99, 0.999), **FOUR_BITS)
+
+
 def test_a_slow_decay_does_not_stall_in_four_bits():
     stays = torch.arange(4096) % 128 == 0  # These hold each block's scale up.
     _, optimizer, _ = _stepped([torch.ones(4096)] + [stays * 0.03] * 1000, **FOUR_BITS)

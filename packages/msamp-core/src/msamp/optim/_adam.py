@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT, StateDict
 
 from msamp.optim import _momentum, _settings, _shards, _state
 from msamp.optim._low_bit import LowBit
-from msamp.optim._moment_tensor import NAMES, Moments
+from msamp.optim._moment_tensor import NAMES
 from msamp.optim._stepping import Stepper
 
 
@@ -134,28 +134,6 @@ class LBAdam(LowBit):
     def stock_state_dict(self) -> StateDict:
         """Return a state that torch's Adam or AdamW loads, with the moments in float32."""
         return stock_state_dict(self._state_dict(lambda parameter: True))
-
-    def get_moment(self, parameter: Tensor, name: str) -> Tensor:
-        """Return a copy of "exp_avg" or "exp_avg_sq" in float32, shaped like `parameter`."""
-        return _shards.sharded_like(self._stepped(parameter, name).read(name), parameter)
-
-    def set_moment(self, parameter: Tensor, name: str, values: Tensor) -> None:
-        """Replace "exp_avg" or "exp_avg_sq" with `values`, rounded to the storage that it has."""
-        self._stepped(parameter, name).write(name, _state.own_values(name, values, parameter))
-
-    def _stepped(self, parameter: Tensor, name: str) -> Moments:
-        if name not in NAMES:
-            raise ValueError(f"expected a moment's name, one of {NAMES}, but got {name!r}")
-        if not self.state.get(parameter):
-            raise ValueError(
-                "this optimizer has no moments for that parameter before its first step"
-            )
-        if _state.moments_of(self.state[parameter]) is None:
-            groups = (group for each, group in self._parameters() if each is parameter)
-            self._held(parameter, next(groups, self.param_groups[0]))
-        both = _state.moments_of(self.state[parameter])
-        assert both is not None
-        return both
 
 
 class LBAdamW(LBAdam):

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, StateDict
 
-from msamp.optim import _planner, _shards
+from msamp import _checkpoints
+from msamp.optim import _planner, _shards, _state
 from msamp.optim._base import LBOptimizer
 
 
@@ -69,6 +70,26 @@ class LowBit(LBOptimizer):
         ):
             super().load_state_dict(state_dict)
 
+    def get_moment(self, parameter: Tensor, name: str) -> Tensor:
+        """Return a copy of a moment, such as "exp_avg", in float32 and shaped like `parameter`."""
+        return _shards.sharded_like(self._stepped(parameter, name).read(name), parameter)
+
+    def set_moment(self, parameter: Tensor, name: str, values: Tensor) -> None:
+        """Replace a moment with `values`, rounded to the storage that it has."""
+        self._stepped(parameter, name).write(name, _state.own_values(name, values, parameter))
+
+    def _stepped(self, parameter: Tensor, name: str) -> Any:
+        if name not in (names := self._states.NAMES):
+            raise ValueError(f"expected a moment's name, one of {names}, but got {name!r}")
+        if not self.state.get(parameter):
+            raise ValueError(
+                "this optimizer has no moments for that parameter before its first step"
+            )
+        if self._states.moments_of(self.state[parameter]) is None:
+            groups = (group for each, group in self._parameters() if each is parameter)
+            self._held(parameter, next(groups, self.param_groups[0]))
+        return self._states.moments_of(self.state[parameter])
+
     def _parameters(self) -> Iterator[tuple[Tensor, dict[str, Any]]]:
         return ((p, group) for group in self.param_groups for p in group["params"])
 
@@ -83,12 +104,12 @@ class LowBit(LBOptimizer):
             self._held(parameter, group)
 
     def _take_back(self) -> None:
-        """Load the float32 copies from `state_dict` whose step has changed since.
+        """Load the float32 copies from `state_dict` whose step has been written since.
 
         torch.distributed.checkpoint loads into them in place, and expects that to be enough.
         """
-        for parameter, (step, copy, group) in vars(self).pop("_lent", {}).items():
-            if float(copy["step"]) == step:
+        for parameter, (stamp, copy, group) in vars(self).pop("_lent", {}).items():
+            if _stamp(copy["step"]) == stamp:
                 continue
             if len(copy) == 1:
                 raise RuntimeError(
@@ -97,10 +118,12 @@ class LowBit(LBOptimizer):
                 )
             self.state[parameter] = self._states.loaded(copy, parameter, group)
 
+    @torch.inference_mode(False)
+    @torch.no_grad()
     def _state_dict(self, wants_real: Callable[[Tensor], bool], lends: bool = False) -> StateDict:
         self._take_back()
         self._hold_all()
-        _planner.extend()
+        _checkpoints.before_each_load(_planner.fit)
 
         def decode(_: Optimizer, saved: StateDict) -> None:
             keys = (key for group in saved["param_groups"] for key in group["params"])
@@ -108,9 +131,8 @@ class LowBit(LBOptimizer):
                 if (state := saved["state"].get(key)) and wants_real(parameter):
                     saved["state"][key] = copy = self._states.with_real_moments(state, parameter)
                     if lends:  # Only a new optimizer keeps the moments: they are not for saving.
-                        step = float(copy["step"])
-                        kept = dict(copy) if step <= 1 else {"step": copy["step"]}
-                        vars(self).setdefault("_lent", {})[parameter] = step, kept, group
+                        kept = dict(copy) if (step := copy["step"]) <= 1 else {"step": step}
+                        vars(self).setdefault("_lent", {})[parameter] = _stamp(step), kept, group
                 elif state:
                     saved["state"][key] = self._states.saved(state)
 
@@ -130,3 +152,8 @@ class LowBit(LBOptimizer):
             for ours, theirs in zip(self.param_groups, saved, strict=True)
         ]
         return [self._checked(group) for group in groups]
+
+
+def _stamp(step: Tensor) -> tuple[float, int]:
+    """A checkpoint may have the same count."""
+    return float(step), step._version

@@ -21,6 +21,7 @@ from msamp.optim import _shards, _state
 from msamp.optim._moment_tensor import MomentTensor
 
 NAME, FORMAT_VERSION = "momentum_buffer", 1
+NAMES = (NAME,)
 _BLOCK, _TOP = 32, 127
 _GOLDEN = 0.6180339887
 
@@ -63,13 +64,13 @@ class State(dict[str, Any]):
         return dict, (saved(self),)
 
 
-def momentum_of(state: Mapping[str, Any]) -> Momentum | None:
+def moments_of(state: Mapping[str, Any]) -> Momentum | None:
     own = _shards.unwrapped(state.get(NAME))
     return own.moments if isinstance(own, MomentTensor) and own.is_whole else None
 
 
 def held(state: Mapping[str, Any], parameter: Tensor, group: object) -> Any:
-    own = momentum_of(state)
+    own = moments_of(state)
     is_held = (
         own is not None and own.momentum_buffer.codes.device == _shards.local(parameter).device
     )
@@ -99,8 +100,11 @@ def loaded(given: Mapping[str, Any], parameter: Tensor, group: object) -> State:
 
 def decoded(entry: Any) -> Any:
     """Return a saved momentum as real values."""
-    if not isinstance(entry, Mapping):
-        return entry
+    return stored_in(entry).read() if isinstance(entry, Mapping) else entry
+
+
+def stored_in(entry: Mapping[str, Any]) -> Momentum:
+    """Return the momentum that shares the memory of a saved one's codes and scales."""
     parts: Any = map(entry.get, ("codes", "scales", "version"))
     codes, scales, version = parts
     if version is None or int(version) != FORMAT_VERSION:
@@ -112,11 +116,11 @@ def decoded(entry: Any) -> Any:
         and scales.shape == (block_count(codes.numel(), _BLOCK),)
     ):
         raise ValueError(f"LBMuon expects {NAME} as int8 codes, with a scale for each {_BLOCK}")
-    return Momentum(Moment(codes.reshape(-1), scales), codes).read()
+    return Momentum(Moment(codes.reshape(-1), scales), codes)
 
 
 def saved(state: Mapping[str, Any]) -> dict[str, Any]:
-    if (own := momentum_of(state)) is None:
+    if (own := moments_of(state)) is None:
         return dict(state)
     codes, scales = own.momentum_buffer
     version = torch.tensor(FORMAT_VERSION, dtype=torch.uint8, device="cpu")

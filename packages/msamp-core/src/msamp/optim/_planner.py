@@ -1,58 +1,40 @@
 """Lets torch.distributed.checkpoint load checkpoints whose keys are not those of our state dict.
 
-Its planner refuses a key that the checkpoint lacks, casts codes of another dtype as if they were
-numbers, and has no hook. A stock Adam's checkpoint lacks our own settings. And moments may be
-values or codes, in any format and dtype, on either side.
+Its planner casts codes of another dtype as if they were numbers. A stock Adam's checkpoint lacks
+our own settings. And moments may be values or codes, in any format and dtype, on either side.
 """
 
-import functools
-import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from msamp.optim import _shards, _state
+from msamp.optim import _momentum, _shards, _state
 from msamp.optim._moment_tensor import NAMES, Moments
 from msamp.optim._settings import OWN_DEFAULTS
 
 _PARTS = ("", "codes", "scales", "version", "shape")
 
 
-def extend() -> None:
-    """Teach torch's planner, if it is in use. It changes nothing for other optimizers' keys."""
-    if module := sys.modules.get("torch.distributed.checkpoint.default_planner"):
-        _extend(module.DefaultLoadPlanner)
-
-
-@functools.cache
-def _extend(planner: Any) -> None:
-    stock = planner.set_up_planner
-
-    @functools.wraps(stock)
-    def set_up_planner(self: Any, *args: Any, **kwargs: Any) -> None:
-        stock(self, *args, **kwargs)
-        if self.metadata is not None and self.flatten_state_dict:
-            _fit(self, self.metadata.state_dict_metadata)
-
-    planner.set_up_planner = set_up_planner
-
-
-def _fit(planner: Any, stored: dict[str, Any]) -> None:
+def fit(planner: Any, stored: dict[str, Any]) -> None:
     wanted = planner.state_dict
+    states = {key.rpartition(".")[0] for key in wanted if key.endswith(".step")}
     for key in [key for key in wanted if key not in stored]:
         group, _, name = key.rpartition(".")
-        is_our_setting = name in OWN_DEFAULTS and f"{group}.msamp_version" in planner.mappings
-        if is_our_setting or (name == "step" and f"{group}.momentum_buffer" in stored):
-            del wanted[key]  # torch's Muon counts no steps.
-    states = {key.rpartition(".")[0] for key in wanted if key.endswith(".step")}
-    waiting = {s: _Detour(planner, stored, s) for s in states if _is_unlike(wanted, stored, s)}
-    if not waiting:
+        if name in OWN_DEFAULTS and f"{group}.msamp_version" in planner.mappings:
+            del wanted[key]
+        elif name == "step" and f"{group}.{_momentum.NAME}" in stored:
+            # torch's Muon counts no steps. Ours learns of a load by a write to its count.
+            torch.autograd.graph.increment_version(wanted.pop(key))
+    detours = [
+        _Detour(planner, stored, state, names)
+        for state in states
+        for names in (NAMES, (_momentum.NAME,))
+        if _is_unlike(wanted, stored, state, names)
+    ]
+    if not detours:
         return
-    by_key, commit = (
-        {k: each for each in waiting.values() for k in each.keys},
-        planner.commit_tensor,
-    )
+    by_key, commit = {key: each for each in detours for key in each.keys}, planner.commit_tensor
 
     def commit_tensor(item: Any, tensor: Tensor) -> None:
         commit(item, tensor)
@@ -68,8 +50,10 @@ def _keys(among: dict[str, Any], state: str, name: str) -> dict[str, str]:
     return {part: key for part, key in keys.items() if key in among}
 
 
-def _is_unlike(wanted: dict[str, Any], stored: dict[str, Any], state: str) -> bool:
-    ours, theirs = ([_keys(side, state, name) for name in NAMES] for side in (wanted, stored))
+def _is_unlike(
+    wanted: dict[str, Any], stored: dict[str, Any], state: str, names: tuple[str, ...]
+) -> bool:
+    ours, theirs = ([_keys(side, state, name) for name in names] for side in (wanted, stored))
     if not all(ours + theirs) or not any("codes" in each for each in ours + theirs):
         return False
     return ours != theirs or any(
@@ -82,12 +66,14 @@ def _is_unlike(wanted: dict[str, Any], stored: dict[str, Any], state: str) -> bo
 class _Detour:
     """Reads one parameter's moments as they are stored, and then converts them."""
 
-    def __init__(self, planner: Any, stored: dict[str, Any], state: str) -> None:
+    def __init__(
+        self, planner: Any, stored: dict[str, Any], state: str, names: tuple[str, ...]
+    ) -> None:
         wanted, self._missing = planner.state_dict, 0
         self._targets: dict[str, Any] = {}
         self._found: dict[str, Any] = {}
         self.keys: list[str] = []
-        for name in NAMES:
+        for name in names:
             targets = {part: wanted.pop(key) for part, key in _keys(wanted, state, name).items()}
             found = {}
             for part, key in _keys(stored, state, name).items():
@@ -101,15 +87,22 @@ class _Detour:
         self._missing -= numel
         if self._missing:
             return
-        for name in reversed(NAMES):
-            values, target = _state.decoded(self._found, name), self._targets[name]
+        for name, target in reversed(self._targets.items()):
+            is_muons = name == _momentum.NAME
+            values = (
+                _momentum.decoded(self._found[name])
+                if is_muons
+                else _state.decoded(self._found, name)
+            )
             shape = (_state.like_of(target) if isinstance(target, dict) else target).shape
             if values.shape not in (shape, (shape.numel(),)):
                 raise ValueError(f"the checkpoint's {name} has shape {values.shape}, not {shape}")
-            if isinstance(target, dict):
-                self._encode(name, values.reshape(shape))
-            else:
+            if not isinstance(target, dict):
                 _fill(target, values.reshape(shape))
+            elif is_muons:
+                _momentum.stored_in(target).write(name, values.to(target["codes"].device))
+            else:
+                self._encode(name, values.reshape(shape))
 
     def _encode(self, name: str, values: Tensor) -> None:
         first, second = (_state.flat_moment(each, self._targets[each]) for each in NAMES)

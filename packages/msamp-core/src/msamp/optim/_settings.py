@@ -56,10 +56,14 @@ def storage(group: Mapping[str, Any], moment: str) -> torch.dtype:
     setting = group[f"{moment}_dtype"]
     for dtype in DTYPES[moment]:
         if setting in (_asked_as(dtype), _name(dtype)):
-            widens = moment == "exp_avg" and dtype == torch.uint8 and group["exp_avg_widens"]
-            return (
-                torch.float16 if widens and group["betas"][0] > HIGHEST_BETA1_IN_A_BYTE else dtype
-            )
+            if moment != "exp_avg" or (beta1 := group["betas"][0]) <= HIGHEST_BETA1_IN_A_BYTE:
+                return dtype
+            if dtype == NIBBLES:
+                raise ValueError(
+                    f"a four-bit exp_avg takes a beta1 up to {HIGHEST_BETA1_IN_A_BYTE}, but got "
+                    f"{beta1}: its updates would be mostly noise. Leave out exp_avg_dtype"
+                )
+            return torch.float16 if dtype == torch.uint8 and group["exp_avg_widens"] else dtype
     choices = tuple(map(_asked_as, DTYPES[moment]))
     raise ValueError(
         f"low-bit Adam expects {moment}_dtype to be one of {choices}, but got {setting!r}"
