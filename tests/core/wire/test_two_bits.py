@@ -1,11 +1,13 @@
 """The int2 format and error feedback, from a single collective to a resumed run."""
 
 import io
+from unittest import mock
 
 import fsdp_runs as runs
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from checks import assert_replicated, assert_same_bits, error, heavy_tailed, normal
 from commands import ROOT
 from kernel_cases import encoded
@@ -18,6 +20,7 @@ from wrappers import assert_equal, wrapped
 import msamp
 import msamp.distributed as md
 from msamp import Recipe
+from msamp._checkpoints import own_part
 from msamp._formats import INT2
 from msamp._kernels import codec
 from msamp.ddp import FP8HookState, fp8_compress_hook
@@ -108,13 +111,17 @@ def _exact(seed=0):
     return torch.cat([mean, mean[:60]])
 
 
+def _residuals(handle):
+    return own_part(handle.state_dict())["residuals"]
+
+
 def _with_feedback(wrapper, name, rails):
     with schedule(name, lane_bytes=30_000):
         model, handle = _switched(wrapper, FED)
         mean = torch.stack([_gradient(model) for _ in range(50)]).mean(0)
     assert_replicated(mean)
     assert error(mean, _exact()) < 0.03
-    held = sum(each.nbytes for each in handle.state_dict()["residuals"].values())
+    held = sum(each.nbytes for each in _residuals(handle).values())
     assert held < 1.1 * mean.numel() / rails
 
 
@@ -170,7 +177,7 @@ def _resumed(wrapper, recipe, muon):
     expected, _, handle = _train(wrapper, recipe, range(4), muon=muon)
     saved = _train(wrapper, recipe, range(2), muon=muon)[1]
     assert_equal(_train(wrapper, recipe, range(2, 4), saved, muon)[0], expected)
-    names = {name.split()[0] for name in handle.state_dict()["residuals"]}
+    names = {name.split()[0] for name in _residuals(handle)}
     assert len(names) == (2 if muon else 8 if recipe.error_feedback else 0)
 
 
@@ -184,6 +191,70 @@ def _resumed(wrapper, recipe, muon):
 )
 def test_a_run_resumes_to_the_bit_and_muon_gets_feedback(ranks, wrapper, recipe, muon):
     ranks(4 if wrapper == "hsdp" else 2).run(_resumed, wrapper, recipe, muon)
+
+
+def _through_a_distributed_checkpoint(folder, saves):
+    (model, handle), (fresh, _) = (_switched("fsdp2", FED) for _ in range(2))
+    _gradient(model, seed=saves)
+    if saves:
+        dcp.save({"new": handle, "old": {"version": 1, "draws": 0}}, checkpoint_id=folder)
+        return _gradient(model)
+    dcp.load({"new": handle}, checkpoint_id=folder)
+    assert bool(_residuals(handle)) == (dist.get_world_size() == 2)
+    resumed = _gradient(model)
+    dcp.load({"old": handle}, checkpoint_id=folder)
+    assert_same_bits(_gradient(model), _gradient(fresh))
+    return resumed
+
+
+def test_a_distributed_checkpoint_keeps_each_ranks_residuals(ranks, tmp_path):
+    saved, resumed, _ = (
+        ranks(size).run(_through_a_distributed_checkpoint, tmp_path, saves)
+        for size, saves in ((2, True), (2, False), (3, False))
+    )
+    assert_equal(resumed, saved)
+
+
+class _TwoParts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = _Given(), _Given()
+
+    def forward(self, x, used):
+        return self.first(x) + self.second(-x)
+
+
+def _two_switches():
+    model = DistributedDataParallel(_TwoParts())
+    for part in model.module.children():
+        msamp.enable(part, FED)
+    mean = torch.stack([_gradient(model) for _ in range(50)]).mean(0)
+    assert error(mean, torch.cat([_exact(), -_exact()])) < 0.03
+
+
+def test_two_models_in_one_wrapper_keep_their_residuals_apart(ranks):
+    ranks(2).run(_two_switches)
+
+
+def _muon_is_asked_again():
+    def fed():
+        for _ in range(2):
+            _gradient(model)
+            optimizer.step()
+        return len(_residuals(handle))
+
+    model, handle = _switched("ddp", TWO_BITS)
+    first, second = model.parameters()
+    optimizer, at_first = torch.optim.Muon([first]), handle.state_dict()
+    assert fed() == 1
+    handle.load_state_dict(at_first)
+    assert fed() == 1
+    optimizer.add_param_group({"params": [second]})
+    assert fed() == 2
+
+
+def test_muon_keeps_its_feedback_after_a_load_and_gets_it_for_a_new_group(ranks):
+    ranks(2).run(_muon_is_asked_again)
 
 
 def _stored():
@@ -222,6 +293,22 @@ def _in_eight_bits(how):
 @pytest.mark.parametrize("how", ["ddp", "hook", "fsdp1", "fsdp2"])
 def test_what_two_bits_would_harm_has_eight(ranks, how):
     ranks(2).run(_in_eight_bits, how)
+
+
+def _with_a_hidden_wrapper():
+    compiled, direct = (wrapped(runs.gpt(), "ddp") for _ in range(2))
+    for model in (compiled, direct):
+        model.register_comm_hook(FP8HookState(recipe=TWO_BITS), fp8_compress_hook)
+    with mock.patch.object(torch._dynamo.config, "optimize_ddp", False):
+        torch.compile(compiled, backend="eager")(runs.batch(0)).backward()
+    assert msamp.decisions(compiled)["module.tokens.weight"].gradient == "in 8 bits: embedding"
+    with pytest.raises(ValueError, match="needs model="):
+        direct.forward(runs.batch(0)).backward()
+
+
+def test_a_hook_finds_the_embedding_of_a_compiled_model_or_asks_for_the_model(ranks):
+    ranks(2).run(_with_a_hidden_wrapper)
+    ranks.close()  # Its backward has failed half-way.
 
 
 def test_a_first_layer_has_eight_bits():

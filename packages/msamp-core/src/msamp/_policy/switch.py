@@ -61,15 +61,19 @@ class Switch:
         asked = self.recipe.error_feedback
         return name in self.residuals.chosen if asked is None else asked
 
+    @property
+    def may_feed(self) -> bool:
+        asked = self.recipe.error_feedback
+        return FORMATS[self.recipe.format].code_bits < 8 if asked is None else asked
+
     def see_optimizer(self, model: nn.Module, optimizer: Any) -> None:
         """Muon gives each direction the same step, also those that hold only rounding noise."""
-        if self.recipe.error_feedback is None and FORMATS[self.recipe.format].code_bits < 8:
+        residuals, groups = self.residuals, optimizer.param_groups
+        if self.may_feed and residuals.seen.get(optimizer) != len(groups):
+            residuals.seen[optimizer] = len(groups)
             is_muon = any("Muon" in kind.__name__ for kind in type(optimizer).__mro__)
-            groups = (g for g in optimizer.param_groups if g.get("use_muon", is_muon))
-            own = {parameter for group in groups for parameter in group["params"]}
-            self.residuals.chosen |= {
-                name for p, name in parameter_names(model).items() if p in own
-            }
+            own = {p for group in groups if group.get("use_muon", is_muon) for p in group["params"]}
+            residuals.chosen |= {name for p, name in parameter_names(model).items() if p in own}
 
     def replaces(self, other: "Switch | None") -> bool:
         return other is None or (other.yields, self.serial) > (self.yields, other.serial)

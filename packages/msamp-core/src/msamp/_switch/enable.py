@@ -47,10 +47,8 @@ class Handle:
     def state_dict(self) -> dict[str, Any]:
         """Return what a run needs to resume to the bit. Residuals are each rank's own."""
         switch = self._switch
-        return {
-            "version": FORMAT_VERSION,
-            "draws": switch.seeds.draws,
-        } | switch.residuals.state_dict()
+        residuals = switch.residuals.state_dict() if switch.may_feed else {}
+        return {"version": FORMAT_VERSION, "draws": switch.seeds.draws, **residuals}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from `state_dict()`. Residuals that are missing or do not fit start at zero."""

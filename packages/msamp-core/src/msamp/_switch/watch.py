@@ -43,7 +43,6 @@ class Watch:
     def __init__(self, model: nn.Module) -> None:
         self._model, self.is_found = weakref.ref(model), False
         self.roots = weakref.WeakSet([model])
-        self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._search: RemovableHandle | None = None
         self._in_backward: RemovableHandle | None = None
         _watches[model] = self
@@ -170,7 +169,6 @@ def start(outer: nn.Module, switch: Switch) -> Watch:
             _retire(inner, old, keeps_watch=inner is model)
     set_switch(model, switch)
     watch = _watches.get(model) or Watch(model)
-    watch.optimizers.clear()
     for module in outer.modules():
         if module in (outer, model) or model in module._modules.values():
             watch.hook(module)
@@ -232,8 +230,7 @@ def _examine_all() -> None:
 def _before_step(optimizer: Any, args: object, kwargs: object) -> None:
     if not torch.compiler.is_compiling():
         for model, watch in list(_watches.items()):
-            if optimizer not in watch.optimizers and (switch := switch_of(model)):
-                watch.optimizers.add(optimizer)
+            if switch := switch_of(model):
                 switch.see_optimizer(model, optimizer)
             if not watch.is_found and _trains(optimizer, model):
                 watch.end_search()

@@ -1,10 +1,13 @@
 """Where a model's residuals are kept. `msamp._kernels.residuals` says what they are."""
 
+import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from msamp import _checkpoints
 
 
 class Residuals:
@@ -13,6 +16,8 @@ class Residuals:
     def __init__(self) -> None:
         self.chosen: set[str] = set()
         """The parameters that have feedback since their optimizer needs it."""
+        self.seen: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        """The optimizers that have been asked for those, with the number of groups they had."""
         self._tensors: dict[str, Tensor] = {}
         self._layouts: dict[str, str] = {}
 
@@ -30,9 +35,12 @@ class Residuals:
     def state_dict(self) -> dict[str, Any]:
         """The copies are on the host, so that saving needs no more of a GPU's memory."""
         copies = {name: tensor.to("cpu", copy=True) for name, tensor in self._tensors.items()}
-        return {"residuals": copies, "layouts": dict(self._layouts), "chosen": sorted(self.chosen)}
+        own = {"residuals": copies, "layouts": dict(self._layouts), "chosen": sorted(self.chosen)}
+        return _checkpoints.own_entry(own)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        state = _checkpoints.own_part(state)
+        self.seen.clear()
         tensors = {name: each.clone() for name, each in state.get("residuals", {}).items()}
         self._layouts = {name: state["layouts"][name] for name in tensors}
         self._tensors, self.chosen = tensors, set(state.get("chosen", ()))

@@ -14,7 +14,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
-from msamp import _stats
+from msamp import _checkpoints, _stats
 from msamp._formats import INT2, Recipe, check_recipe
 from msamp._kernels.seeds import Seeds
 from msamp._policy import patterns, rule
@@ -75,7 +75,8 @@ class FP8HookState:
         self._residuals = Residuals()
         self._owed: dict[int, Tensor] = {}
         """Residuals in format 1, until each has been added to a gradient."""
-        self._names: dict[Tensor, str] = {}
+        self._names: dict[Tensor, tuple[Switch, str]] = {}
+        """A wrapper may hold several models, each with a switch and names of its own."""
         self._in_eight_bits: dict[Tensor, str] = {}
         self._search: RemovableHandle | None = None
         if model is not None:
@@ -100,17 +101,14 @@ class FP8HookState:
     def state_dict(self) -> dict[str, Any]:
         """Return what a resumed run needs. With error feedback, each rank has to save its own."""
         owed = {"owed": _copied(self._owed), "rank": self._owed_by}
-        return {
-            "version": FORMAT_VERSION,
-            "step": self._step,
-            **owed,
-            **self._residuals.state_dict(),
-        }
+        residuals = self._residuals.state_dict() if self.error_feedback else {}
+        return {"version": FORMAT_VERSION, "step": self._step, **owed, **residuals}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from `state_dict()`. Another rank's residuals start at zero."""
         _check_version(state)
-        if state["residuals"] and not self.error_feedback:
+        has_residuals = state.get("residuals") or _checkpoints.own_part(state).get("residuals")
+        if has_residuals and not self.error_feedback:
             raise ValueError(
                 "the saved state has residuals: make the FP8HookState with error_feedback=True"
             )
@@ -170,6 +168,7 @@ class FP8HookState:
         """Learn the roles of a model's parameters. They matter only to int2."""
         if self._search is not None:
             self._search.remove()
+            self._search = None
         decisions = rule.decide(model, self.recipe) if self.recipe.format == INT2.name else {}
         reasons = ((parameter, each.gradient or "") for parameter, each in decisions.items())
         self._in_eight_bits = {p: reason for p, reason in reasons if gate.is_eight_bits(reason)}
@@ -178,10 +177,10 @@ class FP8HookState:
         """Return its name, if the parameter has one."""
         if self._switch is None:
             return str(index) if self.error_feedback else None
-        if not (self.recipe.error_feedback or self._switch.residuals.chosen):
+        switch, name = self._names.get(parameter) or (self._switch, str(index))
+        if not (switch.feeds(name) and self._switch.may_feed):
             return None
-        name = self._names.get(parameter, str(index))
-        return name if self._switch.feeds(name) else None
+        return name if switch is self._switch else f"{name} {index}"
 
     def _pay_what_is_owed(self, gradient: Tensor, index: int) -> None:
         owed = self._owed.pop(index)
@@ -190,10 +189,13 @@ class FP8HookState:
 
     def _see_bucket(self, index: int) -> None:
         """Start a step where the buckets' indices start over. DDP may skip any, the first too."""
+        if self._search is not None:
+            raise ValueError(
+                "with int2, this FP8HookState needs model= to find the embeddings and the head: "
+                "a compiled forward, or a direct call of it, has hidden the wrapper"
+            )
         if self._last_bucket is None or index <= self._last_bucket:
             self._step += 1
-            if self._search is not None:
-                self._search.remove()
             self._agreement = None
             seeds = Seeds(self._step - 1) if self._switch is None else self._switch.seeds
             self._seed = seeds.next(self.recipe) if self.recipe._is_random else None
@@ -211,10 +213,9 @@ class FP8HookState:
         return factor
 
     def _restore(self, state: dict[str, Any]) -> None:
-        is_old = state["version"] == 1
         self._step, self._last_bucket, self._owed_by = state["step"], None, state["rank"]
-        self._owed = _copied(state["residuals" if is_old else "owed"])
-        self._residuals.load_state_dict({} if is_old else state)
+        self._owed = _copied(state.get("residuals" if state["version"] == 1 else "owed", {}))
+        self._residuals.load_state_dict(state)
 
     def _rank(self) -> tuple[int, int]:
         return dist.get_rank(self.process_group), dist.get_world_size(self.process_group)
@@ -290,9 +291,11 @@ def _average(state: FP8HookState, bucket: dist.GradBucket, buffer: Tensor) -> Fu
 
 def _look_for(known: "weakref.ref[FP8HookState]", module: nn.Module, args: object) -> None:
     """A hook is not told its model, so one that needs it waits for its wrapper's first forward."""
-    for _, state in () if torch.compiler.is_compiling() else vars(module).get("_comm_hooks", ()):
-        if isinstance(state, FP8HookState) and state is known():
-            state._follow(module)
+    if not torch.compiler.is_compiling():
+        module = getattr(module, "_orig_mod", module)
+        for _, state in vars(module).get("_comm_hooks", ()):
+            if isinstance(state, FP8HookState) and state is known():
+                state._follow(module)
 
 
 def _copied(tensors: dict[int, Tensor]) -> dict[int, Tensor]:

@@ -109,8 +109,11 @@ def _switch_on(ddp: Any, switch: Switch) -> None:
         if switch.gradients and switch.replaces(state._switch):
             state._switch, state.recipe = switch, switch.recipe
         state._ddp, state._excluded = weakref.ref(ddp), _excluded(ddp) | _uncovered(ddp, switch)
-        switched = switches_in(ddp) or [ddp]
-        state._names = {p: n for model in switched for p, n in rule.parameter_names(model).items()}
+        state._names = {
+            parameter: (each, name)
+            for model, each in (switches_in(ddp) or {ddp: switch}).items()
+            for parameter, name in rule.parameter_names(model).items()
+        }
     state._follow(ddp)
     rule.announce(ddp, decisions := _decisions(ddp, state))
     return switch.check(ddp, (each for p, each in decisions.items() if p.requires_grad))

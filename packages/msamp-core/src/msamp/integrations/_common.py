@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
+from msamp import _checkpoints
 from msamp._formats import Recipe
 from msamp._local import steps
 from msamp._policy.patterns import Patterns, listed
@@ -95,7 +95,7 @@ class Switching:
                 key: each.detach().cpu() for key, each in _state_tensors(self._optimizer).items()
             }
             state |= {"local_steps": self._local.state_dict(), "optimizer": inner}
-        if state.get("residuals") or self._local is not None:
+        if _checkpoints.own_part(state).get("residuals") or self._local is not None:
             Path(folder).mkdir(parents=True, exist_ok=True)
             torch.save(state, _own_file(folder))
 
@@ -134,5 +134,4 @@ def _after(first: Callable[[], None], method: Callable[..., Any]) -> Callable[..
 
 
 def _own_file(folder: str | os.PathLike[str]) -> Path:
-    rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    return Path(folder) / f"msamp_rank_{rank}_of_{ranks}.pt"
+    return Path(folder) / f"{_checkpoints.own_name()}.pt"
