@@ -4,11 +4,11 @@
     torchrun --nproc-per-node 4 benchmarks/race.py --seeds 3 --only stock local alone
 
 Each rank is an island. The clock stops for evaluations, and islands sync only before the last.
-A run named like "local 0.8 0.5 10" has that outer rate and momentum, and syncs in each of its
-first 10 steps.
+A run may be named like "local warm_up=600 outer_lr=0.8", with options of `msamp.local_steps`.
 """
 
 import argparse
+import ast
 import dataclasses
 import gc
 import statistics
@@ -46,11 +46,9 @@ def prepared(name: str, model: torch.nn.Module, optimizer: torch.optim.Optimizer
         )
     wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True)
     if name.startswith("local"):
-        numbers = [float(word) for word in name.split()[1:]]
-        outer = dict(zip(("outer_lr", "outer_momentum"), numbers, strict=False))
-        handle = msamp.local_steps(wrapped, optimizer, **outer)
-        warm_up = [handle.sync] * int(sum(numbers[2:]))
-        return wrapped, lambda: (warm_up.pop() if warm_up else nothing)(), handle.sync
+        pairs = (word.split("=") for word in name.split()[1:])
+        options = {key: ast.literal_eval(value) for key, value in pairs}
+        return wrapped, nothing, msamp.local_steps(wrapped, optimizer, **options).sync
     if name == "stock":
         wrapped.register_comm_hook(None, hooks.bf16)
     elif name == "PowerSGD":

@@ -4,6 +4,7 @@ Rank 0 prints the last loss, and the bytes that have left its node.
 """
 
 import json
+import math
 import os
 import sys
 import tempfile
@@ -49,6 +50,15 @@ def sharded(model):
     return model
 
 
+def sum_of(tensors):
+    return math.fsum(each.sum().item() for each in tensors)
+
+
+def sums_on_each_rank(model):
+    dist.all_gather_object(sums := [0] * dist.get_world_size(), sum_of(model.parameters()))
+    return sums
+
+
 def by_hand():
     dist.init_process_group("gloo")
     model, reference = Model(), None
@@ -79,22 +89,25 @@ def by_hand():
     }
     if KIND == "saving":
         if dist.get_rank() == 0:
-            found["saved"] = sum(each.sum().item() for each in model.module.state_dict().values())
+            found["saved"] = sum_of(model.module.state_dict().values())
         dist.barrier()
-        own = sum(parameter.sum().item() for parameter in model.parameters())
-        dist.all_gather_object(found.setdefault("sums", [0, 0]), own)
+        found["sums"] = sums_on_each_rank(model)
     return found
 
 
 def trainer():
+    import safetensors.torch
     from transformers import Trainer, TrainingArguments
 
     with tempfile.TemporaryDirectory() as folder:
-        settings = TrainingArguments(
-            folder, use_cpu=True, max_steps=STEPS, save_strategy="no", disable_tqdm=True
-        )
-        data = [{"x": row} for row in ROWS]
-        return {"loss": Trainer(Model(), settings, train_dataset=data).train().training_loss}
+        options = {"max_steps": STEPS, "save_strategy": "no" if KIND == "trainer" else "steps"}
+        settings = TrainingArguments(folder, use_cpu=True, disable_tqdm=True, **options)
+        model, data = Model(), [{"x": row} for row in ROWS]
+        found = {"loss": Trainer(model, settings, train_dataset=data).train().training_loss}
+        if KIND == "checkpoint" and dist.get_rank() == 0:
+            saved = safetensors.torch.load_file(f"{folder}/checkpoint-{STEPS}/model.safetensors")
+            found["saved"] = sum_of(saved.values())
+    return found | {"sums": sums_on_each_rank(model)}
 
 
 def accelerate():
@@ -132,7 +145,12 @@ def lightning():
 
 ROWS = torch.randn(64, WIDTH, generator=torch.Generator().manual_seed(1))
 before = link_bytes()
-found = {"trainer": trainer, "accelerate": accelerate, "lightning": lightning}.get(KIND, by_hand)()
+found = {
+    "trainer": trainer,
+    "checkpoint": trainer,
+    "accelerate": accelerate,
+    "lightning": lightning,
+}.get(KIND, by_hand)()
 dist.barrier()
 if dist.get_rank() == 0:
     print(json.dumps(found | {"bytes": link_bytes() - before}), flush=True)

@@ -2,83 +2,32 @@
 
 import copy
 import datetime
+import inspect
 import io
-import json
-import re
 
 import pytest
 import torch
 import torch.distributed as dist
-import trainer_runs
+import torch.distributed.checkpoint as dcp
 from checks import assert_replicated, assert_same_bits, error, normal
-from commands import ROOT, script
+from commands import ROOT
+from local_runs import OUTER, SETUPS, each_setup, loss_of, new_model, started, train, weights_of
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
-from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 import msamp
+from msamp._checkpoints import own_part
 from msamp.distributed.policy import Exact
-
-SETUPS = [
-    ("plain", (0, 0)),
-    ("plain", (0, 0, 1, 1)),
-    ("ddp", (0, 0, 0)),
-    ("ddp", (0, 0, 1, 1)),
-    ("ddp", (0, 0, 0, 1, 1)),
-    ("hsdp", (0, 0, 1, 1)),
-]
-each_setup = pytest.mark.parametrize(("wrapper", "nodes"), SETUPS, ids=str)
-OUTER = {"outer_lr": 0.8, "outer_momentum": 0.6}
-
-
-def _model(seed=0, norm=False):
-    """It has tied, frozen and unevenly sharded weights."""
-    torch.manual_seed(seed)
-    layers = [nn.Linear(67, 67) for _ in range(3)]
-    layers[1].weight = layers[0].weight
-    layers[2].bias.requires_grad_(False)
-    middle = nn.BatchNorm1d(67) if norm else nn.Tanh()
-    return nn.Sequential(layers[0], middle, layers[1], nn.Tanh(), layers[2])
-
-
-def _wrapped(model, wrapper):
-    if wrapper == "hsdp":
-        _clear_sharding_prop_cache()  # It may name the groups of an earlier test.
-        fully_shard(model, mesh=dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("a", "b")))
-    return DistributedDataParallel(model) if wrapper == "ddp" else model
-
-
-def _loss(model, step, rank=None):
-    x = normal(16, 67, seed=100 * step + (dist.get_rank() if rank is None else rank))
-    return (model(x) - x.flip(1)).square().mean()
-
-
-def _train(model, optimizer, steps):
-    for step in steps:
-        optimizer.zero_grad()
-        _loss(model, step).backward()
-        optimizer.step()
-    return _weights(model)
-
-
-def _weights(model):
-    whole = (p.full_tensor() if hasattr(p, "full_tensor") else p for p in model.parameters())
-    return torch.cat([each.detach().flatten() for each in whole])
-
-
-def _started(wrapper, every=6, seed=0, norm=False, kind=torch.optim.SGD, **options):
-    model = _wrapped(_model(seed, norm), wrapper)
-    optimizer = kind(model.parameters(), 0.5 if kind is torch.optim.SGD else 0.01)
-    return model, optimizer, msamp.local_steps(model, optimizer, every, **options)
 
 
 def _as_ddp(wrapper):
     plain = {"outer_lr": 1, "outer_momentum": 0, "delay": 0, "recipe": Exact()}
-    model, optimizer, _ = _started(wrapper, 1, **plain)
-    stock, start = DistributedDataParallel(_model()), _weights(model)
-    expected = _train(stock, torch.optim.SGD(stock.parameters(), 0.5), range(5))
-    assert error(_train(model, optimizer, range(5)) - start, expected - start) < 1e-5
+    model, optimizer, _ = started(wrapper, 1, **plain)
+    stock, start = DistributedDataParallel(new_model()), weights_of(model)
+    expected = train(stock, torch.optim.SGD(stock.parameters(), 0.5), range(5))
+    assert error(train(model, optimizer, range(5)) - start, expected - start) < 1e-5
 
 
 @pytest.mark.parametrize(("wrapper", "nodes"), [s for s in SETUPS if len(s[1]) != 5], ids=str)
@@ -88,31 +37,34 @@ def test_with_every_step_exchanged_sgd_equals_ddp(ranks, wrapper, nodes):
 
 def _in_one_process(islands, steps, every, delay):
     """The algorithm, for one fragment. Return each island's weights."""
-    models, under_way = [_model() for _ in islands], []
-    anchor, momentum = _weights(models[0]), 0
+    models, under_way = [new_model() for _ in islands], []
+    anchor, momentum = weights_of(models[0]), 0
     for step in range(1, steps + 1):
         for model, members in zip(models, islands, strict=True):
             model.zero_grad()
-            (sum(_loss(model, step - 1, rank) for rank in members) / len(members)).backward()
+            (sum(loss_of(model, step - 1, rank) for rank in members) / len(members)).backward()
             torch.optim.SGD(model.parameters(), 0.5).step()
         if step % every == 0:
-            under_way = [_weights(model) for model in models]
+            under_way = [weights_of(model) for model in models]
         if under_way and step % every == delay:
             change = torch.stack(under_way).mean(0) - anchor
             momentum = OUTER["outer_momentum"] * momentum + change
             anchor = anchor + OUTER["outer_lr"] * (change + OUTER["outer_momentum"] * momentum)
             for model, sent in zip(models, under_way, strict=True):
-                nn.utils.vector_to_parameters(anchor + _weights(model) - sent, model.parameters())
-    return [_weights(model) for model in models]
+                nn.utils.vector_to_parameters(anchor + weights_of(model) - sent, model.parameters())
+    return [weights_of(model) for model in models]
 
 
 def _against_one_process(wrapper, nodes):
     names = nodes if len(set(nodes)) > 1 else range(len(nodes))
     islands = [[r for r, name in enumerate(names) if name == each] for each in sorted(set(names))]
-    start, expected = _weights(_model()), _in_one_process(islands, 15, 4, 2)[names[dist.get_rank()]]
+    start, expected = (
+        weights_of(new_model()),
+        _in_one_process(islands, 15, 4, 2)[names[dist.get_rank()]],
+    )
     for recipe, bound in ((Exact(), 1e-5), (msamp.Recipe("int2"), 0.3)):
-        model, optimizer, _ = _started(wrapper, 4, fragments=1, delay=2, recipe=recipe, **OUTER)
-        assert error(_train(model, optimizer, range(15)) - start, expected - start) < bound
+        model, optimizer, _ = started(wrapper, 4, fragments=1, delay=2, recipe=recipe, **OUTER)
+        assert error(train(model, optimizer, range(15)) - start, expected - start) < bound
 
 
 @each_setup
@@ -122,19 +74,20 @@ def test_it_follows_a_plain_version_of_the_algorithm(ranks, wrapper, nodes):
 
 def _synced(wrapper):
     seed = dist.get_rank() // 2 if wrapper == "hsdp" else dist.get_rank()
-    model, optimizer, handle = _started(wrapper, seed=seed, norm=True, offload=True, **OUTER)
-    assert_same_bits(_weights(model), _weights(_model(0, norm=True)))
-    start, apart = _weights(model), _train(model, optimizer, range(10))
+    options = {"kind": msamp.LBAdamW, "norm": True, "offload": True, **OUTER}
+    model, optimizer, handle = started(wrapper, seed=seed, **options)
+    assert_same_bits(weights_of(model), weights_of(new_model(0, norm=True)))
+    start, apart = weights_of(model), train(model, optimizer, range(10))
     with pytest.raises(AssertionError):
         assert_replicated(apart)
     handle.sync()
-    for tensor in (_weights(model), *model.buffers()):
+    for tensor in (weights_of(model), *model.buffers()):
         assert_replicated(tensor)
-    assert 0 < error(_weights(model) - start, apart - start) < 0.6
-    assert_same_bits(_weights(model)[-67:], start[-67:])
+    assert 0 < error(weights_of(model) - start, apart - start) < 0.6
+    assert_same_bits(weights_of(model)[-67:], start[-67:])
     handle.disable()
     if wrapper != "plain":
-        assert_replicated(_train(model, optimizer, range(2)))
+        assert_replicated(train(model, optimizer, range(2)))
 
 
 @each_setup
@@ -144,19 +97,20 @@ def test_unlike_first_weights_and_buffers_become_equal_at_sync(ranks, wrapper, n
 
 def _resumed(wrapper):
     options = {"kind": torch.optim.AdamW, "norm": True, "fragments": 2, "delay": 4, **OUTER}
-    model, optimizer, handle = _started(wrapper, **options)
+    options["warm_up"] = 12 * (wrapper == "ddp")
+    model, optimizer, handle = started(wrapper, **options)
     saved = []
     for step in range(16):
         torch.save((optimizer.state_dict(), handle.state_dict()), file := io.BytesIO())
         saved.append(file.getvalue())
-        expected = _train(model, optimizer, [step])
+        expected = train(model, optimizer, [step])
     for step in (0, 3, 7, 8):
-        model, optimizer, handle = _started(wrapper, **options)
+        model, optimizer, handle = started(wrapper, **options)
         inner, outer = torch.load(io.BytesIO(saved[step]), weights_only=True)
-        assert bool(outer["under_way"]) == (step > 0)
+        assert bool(own_part(outer)["under_way"]) == (step > 0)
         optimizer.load_state_dict(inner)
         handle.load_state_dict(outer)
-        assert_same_bits(_train(model, optimizer, range(step, 16)), expected)
+        assert_same_bits(train(model, optimizer, range(step, 16)), expected)
         handle.disable()
 
 
@@ -168,15 +122,15 @@ def test_a_run_resumes_to_the_bit_with_transfers_under_way(ranks, wrapper, nodes
 
 def _stored():
     stored = torch.load(ROOT / "tests/fixtures/local_steps_v1.pt", weights_only=True)
-    model, _, handle = _started("plain", fragments=2, delay=4, **OUTER)
+    model, _, handle = started("plain", fragments=2, delay=4, **OUTER)
     if dist.get_world_size() == 2:
         handle.load_state_dict(stored["states"][dist.get_rank()])
         handle.sync()
-        assert error(_weights(model), stored["synced"]) < 1e-6
+        assert error(weights_of(model), stored["synced"]) < 1e-6
         return
     with pytest.warns(UserWarning, match="from other ranks or settings"):
         handle.load_state_dict(stored["states"][dist.get_rank() % 2])
-    assert_same_bits(_weights(model), _weights(_model()))
+    assert_same_bits(weights_of(model), weights_of(new_model()))
 
 
 @pytest.mark.parametrize("size", [2, 3])
@@ -184,25 +138,123 @@ def test_a_stored_state_loads_also_on_other_islands(ranks, size):
     ranks(size).run(_stored)
 
 
-def _loaded_later():
-    (first, one, _), (second, other, _) = (_started("plain", seed=s, **OUTER) for s in (0, 1))
-    _train(second, other, range(8))
-    second.load_state_dict(_model().state_dict())  # As from a checkpoint of stock training.
-    assert_same_bits(_train(second, other, range(14)), _train(first, one, range(14)))
+def _in_another_memory_layout():
+    def conv(layout):
+        torch.manual_seed(0)
+        model = nn.Conv2d(4, 4, 3).to(memory_format=layout)
+        return model, msamp.local_steps(model, torch.optim.SGD(model.parameters()))
+
+    (saver, saved), (loader, handle) = conv(torch.channels_last), conv(torch.contiguous_format)
+    with pytest.warns(UserWarning, match="from other ranks or settings"):
+        handle.load_state_dict(saved.state_dict())
+    assert_same_bits(weights_of(loader), weights_of(saver))
 
 
-def test_weights_that_are_loaded_later_are_not_taken_for_a_change(ranks):
-    ranks(2).run(_loaded_later)
+def test_a_state_from_another_memory_layout_scrambles_nothing(ranks):
+    ranks(2).run(_in_another_memory_layout)
+
+
+def _through_a_distributed_checkpoint(folder):
+    (model, optimizer, handle), (again, other, fresh) = (started("hsdp", **OUTER) for _ in range(2))
+    train(model, optimizer, range(8))
+    dcp.save({"handle": handle}, checkpoint_id=folder)
+    dcp.load({"handle": fresh}, checkpoint_id=folder)
+    assert_same_bits(train(again, other, range(8, 20)), train(model, optimizer, range(8, 20)))
+
+
+def test_a_distributed_checkpoint_keeps_each_islands_state(ranks, tmp_path):
+    ranks(nodes=(0, 0, 1, 1)).run(_through_a_distributed_checkpoint, tmp_path)
+
+
+def _loaded_later(wrapper):
+    options = {"recipe": Exact(), "fragments": 2, **OUTER}
+    (first, one, _), (second, other, _) = (started(wrapper, seed=s, **options) for s in (0, 1))
+    train(second, other, range(12))
+    second.load_state_dict(first.state_dict())  # As from a checkpoint of stock training.
+    assert error(train(second, other, range(14)), train(first, one, range(14))) < 1e-6
+
+
+@pytest.mark.parametrize("wrapper", ["plain", "hsdp"])
+def test_weights_that_are_loaded_later_are_not_taken_for_a_change(ranks, wrapper):
+    ranks(nodes=(0, 0, 1, 1)).run(_loaded_later, wrapper)
+
+
+def _swapped_on_one_rank():
+    (model, optimizer, handle), (twin, its_optimizer, _) = (started("plain") for _ in range(2))
+    train(model, optimizer, range(4))
+    if dist.get_rank() == 0:  # As to evaluate an average of the weights.
+        own = copy.deepcopy(model.state_dict())
+        model.load_state_dict(new_model(1).state_dict())
+        model.load_state_dict(own)
+    assert_same_bits(train(model, optimizer, range(4, 14)), train(twin, its_optimizer, range(14)))
+    if dist.get_rank() == 0:
+        model.load_state_dict(new_model(1).state_dict())
+    with pytest.raises(RuntimeError, match="load on every rank"):
+        handle.sync()
+
+
+def test_one_rank_may_swap_weights_in_and_out_but_not_keep_them(ranks):
+    ranks(2).run(_swapped_on_one_rank)
+
+
+def _one_layer_loaded():
+    model, optimizer, handle = started("plain", 30)
+    train(model, optimizer, range(4))
+    dist.all_reduce(mean := model[0].weight.detach() / 2)
+    model[4].load_state_dict(layer := new_model(1)[4].state_dict())
+    handle.sync()
+    assert error(model[0].weight, mean) < 1e-6
+    assert_same_bits(model[4].weight.detach(), layer["weight"])
+
+
+def test_loading_one_layer_loses_no_islands_work_on_the_others(ranks):
+    ranks(2).run(_one_layer_loaded)
+
+
+def _warmed_up():
+    model, optimizer, handle = started("plain", 10, fragments=2, warm_up=40)
+    counts = []
+    for step in range(60):
+        train(model, optimizer, [step])
+        counts.append(own_part(handle.state_dict())["started"])
+    starts = [step + 1 for step, count in enumerate(counts) if count > [0, *counts][step]]
+    intervals = [later - earlier for earlier, later in zip(starts, starts[2:], strict=False)]
+    assert intervals == sorted(intervals)
+    assert (starts[:3], intervals[0], intervals[-1]) == ([1, 2, 3], 2, 10)
+    assert 5 in intervals
+
+
+def test_a_warm_up_lets_the_interval_grow_from_two(ranks):
+    ranks(2).run(_warmed_up)
+
+
+def _with_another_optimizer():
+    model, optimizer, handle = started("plain")
+    train(model, optimizer, range(3))
+    other = torch.optim.AdamW(model.parameters())
+    for step in range(10):
+        loss = loss_of(model, step)
+        other.zero_grad()
+        loss.backward()
+        other.step()
+    assert own_part(handle.state_dict())["steps"] == 13
+    assert "set_to_none" in inspect.signature(optimizer.zero_grad).parameters  # For Accelerate.
+    handle.disable()
+    assert_replicated(other.state[model[0].weight]["exp_avg"])
+
+
+def test_an_optimizer_that_takes_over_is_counted(ranks):
+    ranks(2).run(_with_another_optimizer)
 
 
 def _skipping(wrapper, zeroes):
-    model, optimizer, handle = _started(wrapper, delay=2)
+    model, optimizer, handle = started(wrapper, delay=2, warm_up=15)
     scaler = torch.amp.GradScaler("cpu")
     for step in range(20):
         overflows = dist.get_rank() == 0 and step in (2, 3, 4, 5, 19)
         if zeroes == "model":
             model.zero_grad()
-        loss = _loss(model, step)
+        loss = loss_of(model, step)
         if zeroes == "after forward":
             optimizer.zero_grad()
         scaler.scale(loss * (torch.inf if overflows else 1)).backward()
@@ -211,8 +263,8 @@ def _skipping(wrapper, zeroes):
         if zeroes == "model":
             dist.all_reduce(loss.detach())  # As a script that logs would.
     handle.sync()
-    assert_replicated(_weights(model))
-    assert handle.state_dict()["counts"][0] == 20
+    assert_replicated(weights_of(model))
+    assert own_part(handle.state_dict())["steps"] == 20
 
 
 @pytest.mark.parametrize("zeroes", ["model", "after forward"])
@@ -220,33 +272,31 @@ def test_a_step_that_one_island_skips_hangs_nobody(ranks, zeroes):
     ranks(nodes=(0, 0, 1, 1)).run(_skipping, "ddp", zeroes)
 
 
-def _with_nan(wrapper):
-    model, optimizer, handle = _started(wrapper, **OUTER)
-    start = _weights(model)
-    _train(model, optimizer, range(3))
-    if dist.get_rank() < 2:
-        getattr(first := next(model.parameters()), "_local_tensor", first).data.fill_(torch.nan)
-    with pytest.warns(UserWarning, match="1 of 2 islands have inf or NaN"):  # noqa: PT031
-        _train(model, optimizer, range(3, 20))
-        handle.sync()
-    assert_replicated(_weights(model))
-    assert _loss(model, 0) < _loss(_model(), 0)
-    assert error(_weights(model), start) > 0.01
+def _with_nan(wrapper, kind):
+    model, optimizer, handle = started(wrapper, 12, kind=kind, **OUTER)
+    train(model, optimizer, range(3))
+    (loss_of(model, 3) * (torch.nan if dist.get_rank() < 2 else 1)).backward()
+    optimizer.step()
+    with pytest.warns(UserWarning, match="1 of 2 islands have inf or NaN"):
+        train(model, optimizer, range(4, 30))
+    assert loss_of(model, 0) < 0.9 * loss_of(new_model(), 0)  # That island trains again.
+    handle.sync()
+    assert_replicated(weights_of(model))
 
 
-@pytest.mark.parametrize("wrapper", ["ddp", "hsdp"])
-def test_an_islands_nan_never_reaches_the_shared_weights(ranks, wrapper):
-    ranks(nodes=(0, 0, 1, 1)).run(_with_nan, wrapper)
+@pytest.mark.parametrize(("wrapper", "kind"), [("ddp", torch.optim.AdamW), ("hsdp", msamp.LBAdamW)])
+def test_an_island_with_nan_harms_no_other_and_recovers(ranks, wrapper, kind):
+    ranks(nodes=(0, 0, 1, 1)).run(_with_nan, wrapper, kind)
 
 
 def _uneven(wrapper):
-    model, optimizer, handle = _started(wrapper)
-    for steps in ((4, 21), (9, 0)):
-        before = _weights(model)
-        _train(model, optimizer, range(steps[dist.get_rank() >= dist.get_world_size() - 2]))
+    model, optimizer, handle = started(wrapper, warm_up=15)
+    for steps in ((0, 3), (0, 2), (4, 21), (9, 0)):
+        before = weights_of(model)
+        train(model, optimizer, range(steps[dist.get_rank() >= dist.get_world_size() - 2]))
         handle.sync()
-        assert_replicated(_weights(model))
-        assert error(_weights(model), before) > 0.01
+        assert_replicated(weights_of(model))
+        assert error(weights_of(model), before) > 0.01
 
 
 @pytest.mark.parametrize(("wrapper", "nodes"), SETUPS[3:], ids=str)
@@ -255,17 +305,32 @@ def test_islands_may_have_uneven_amounts_of_data(ranks, wrapper, nodes):
 
 
 def _unfrozen():
-    model, optimizer, handle = _started("plain")
+    model, optimizer, handle = started("plain")
     model[4].bias.requires_grad_(True)
-    _train(model, optimizer, range(14))
-    model[0].bias.requires_grad_(False), _train(model, optimizer, range(7))
-    model[0].bias.requires_grad_(True), _train(model, optimizer, range(2))
+    train(model, optimizer, range(14))
+    model[0].bias.requires_grad_(False), train(model, optimizer, range(7))
+    model[0].bias.requires_grad_(True), train(model, optimizer, range(2))
     handle.sync()
-    assert_replicated(_weights(model))
+    assert_replicated(weights_of(model))
 
 
 def test_parameters_may_be_frozen_and_unfrozen(ranks):
     ranks(2).run(_unfrozen)
+
+
+def _frozen_in_each_step():
+    (model, optimizer, _), (twin, its_optimizer, _) = (started("plain") for _ in range(2))
+    for step in range(20):
+        optimizer.zero_grad()
+        loss_of(model, step).backward()
+        model[0].requires_grad_(False)
+        optimizer.step()
+        model[0].requires_grad_(True)
+    assert_same_bits(weights_of(model), train(twin, its_optimizer, range(20)))
+
+
+def test_a_part_that_is_frozen_during_each_step_is_still_exchanged(ranks):
+    ranks(2).run(_frozen_in_each_step)
 
 
 def _bytes():
@@ -284,26 +349,42 @@ def test_it_sends_under_a_150th_of_ddps_bytes_in_bfloat16(ranks):
 
 
 def _refusals():
-    optimizer = torch.optim.SGD((model := _model()).parameters())
+    optimizer = torch.optim.SGD((model := new_model()).parameters())
     for match, options in {
         r"agree on every, but ranks \[1\]": {"every": 5 + dist.get_rank()},
         "fragments as a whole number from 1 to 3": {"every": 3, "fragments": 4},
         "delay as a whole number from 0 to 29": {"delay": 30},
         "outer_momentum": {"outer_momentum": 1},
+        "warm_up as a whole number from 0": {"warm_up": 0.1},
     }.items():
         with pytest.raises(ValueError, match=match):
             msamp.local_steps(model, optimizer, **options)
     with pytest.raises(TypeError, match="FSDP1"):
         msamp.local_steps(
-            FullyShardedDataParallel(_model().requires_grad_(), device_id=torch.device("cpu")),
+            FullyShardedDataParallel(new_model().requires_grad_(), device_id=torch.device("cpu")),
             optimizer,
         )
     with pytest.raises(ValueError, match="a mesh of two dimensions"):
-        msamp.local_steps(fully_shard(_model(), mesh=dist.init_device_mesh("cpu", (2,))), optimizer)
+        msamp.local_steps(
+            fully_shard(new_model(), mesh=dist.init_device_mesh("cpu", (2,))), optimizer
+        )
+    with pytest.raises(ValueError, match="ZeroRedundancyOptimizer on the ranks of one island"):
+        msamp.local_steps(model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD))
+    with pytest.raises(ValueError, match="cannot take 0, which has gaps"):
+        msamp.local_steps(nn.ParameterList([torch.ones(4, 8)[:, :4]]), optimizer)
+    wrapper = DistributedDataParallel(new_model())
+    msamp.local_steps(wrapper.module, torch.optim.SGD(wrapper.parameters()))
+    with pytest.raises(ValueError, match="give local_steps the wrapper"):
+        loss_of(wrapper, 0)
+    (wrapper := started("ddp")[0]).join()
+    with pytest.raises(ValueError, match="cannot run under join"):
+        loss_of(wrapper, 0)
     msamp.local_steps(model, optimizer)
     with pytest.raises(ValueError, match="already"):
         msamp.local_steps(model, optimizer)
-    _loss(copy.deepcopy(model), 0).backward()
+    loss_of(copy.deepcopy(model), 0).backward()
+    with pytest.raises(ValueError, match="ZeroRedundancyOptimizer"):
+        ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD).step()
 
 
 def test_what_cannot_work_is_refused_by_name(ranks):
@@ -314,35 +395,14 @@ def _dying():
     from msamp._wire.running import torch_groups
 
     torch_groups.set_timeout(dist.group.WORLD, torch.device("cpu"), datetime.timedelta(seconds=2))
-    model, optimizer, _ = _started("plain")
+    model, optimizer, _ = started("plain")
     if dist.get_rank():
-        _train(model, optimizer, [0])
+        train(model, optimizer, [0])
         return
     with pytest.raises(dist.DistBackendError, match="lost another island"):
-        _train(model, optimizer, range(20))
+        train(model, optimizer, range(20))
 
 
 def test_an_island_that_stops_is_named_at_the_time_out(ranks):
     ranks(2, fresh=True).run(_dying)
     ranks.close()
-
-
-def _under_a_trainer(name, folder):
-    train = getattr(trainer_runs, f"with_{name}")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(trainer_runs, "OPTIONS", {"local_steps": {"every": 2, **OUTER}})
-        weights = train(folder, False, False, compress=True, resume=False)[1]
-        assert msamp.stats()["local_steps"]["calls"]
-        assert_replicated(weights)
-        assert_same_bits(train(folder, False, False, compress=True, resume=True)[1], weights)
-
-
-@pytest.mark.parametrize("name", ["trainer", "lightning"])
-def test_the_callbacks_sync_and_resume(ranks, tmp_path, name):
-    ranks(2).run(_under_a_trainer, name, str(tmp_path))
-
-
-def test_run_syncs_for_a_rank_that_saves_alone():
-    words = "-m", "msamp", "run", "--local-steps", "4", "tests/core/stock_script.py", "saving", 10
-    found = json.loads(re.search(r'{"loss.*}', script(*words))[0])
-    assert found["saved"] == found["sums"][0] == found["sums"][1]

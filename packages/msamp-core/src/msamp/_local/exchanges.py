@@ -1,12 +1,14 @@
 """The exchanges between islands, in the one order that all of them follow.
 
-Each begins with a *roll call*: a count of the islands that have come for `sync`. So one that has
-taken fewer steps learns there that the others are at an exchange, and joins it.
+Each begins with a *roll call*: a count of the islands that have come for `sync`, and of those that
+have loaded other weights. So one that has taken fewer steps learns there that the others are at an
+exchange, and joins it.
 """
 
 import dataclasses
 import warnings
 from collections import deque
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,20 +20,16 @@ from msamp._kernels.seeds import Seeds
 from msamp._local import replicas
 from msamp._local.fragments import Fragment
 from msamp._local.islands import Islands
+from msamp._local.settings import Settings
 from msamp._wire import calls, gate
 from msamp._wire.feedback import Feedback, Residuals
 
 KIND = "local_steps"
 _ROLL_CALL = gate.Exact(reason="roll call")
-
-
-class Settings(NamedTuple):
-    every: int
-    recipe: Recipe
-    outer_lr: float
-    outer_momentum: float
-    fragments: int
-    delay: int
+_LOADED_ALONE = (
+    "under local_steps, a load has changed the weights of some islands and not of others: call "
+    "sync() on the handle before you save, and load on every rank at the same step"
+)
 
 
 class Exchange(NamedTuple):
@@ -45,38 +43,50 @@ class Exchange(NamedTuple):
     """The sum over the islands, once it has arrived."""
     finite: Tensor
     """How many islands are in that."""
+    is_finite: Tensor
+    """Whether this one is."""
 
 
 class Exchanges:
+    """It calls `heal` once it has replaced weights that had inf or NaN."""
+
     def __init__(
-        self, fragments: list[Fragment], islands: Islands, settings: Settings, device: torch.device
+        self, islands: Islands, settings: Settings, device: torch.device, heal: Callable[[], None]
     ) -> None:
-        self.fragments, self._islands, self._settings, self._device = (
-            fragments,
-            islands,
-            settings,
-            device,
-        )
+        self._islands, self._settings, self._device, self._heal = islands, settings, device, heal
         self.steps = self.started = self.synced_at = 0
-        self.seeds, self.residuals = Seeds(), Residuals()
-        self.under_way: deque[Exchange] = deque()
+        self.turns = settings.interval_at(0)
+        """The step of the next start, times the number of fragments."""
+        self.seeds = Seeds()
         self._works: deque[list[Any]] = deque()
+        self.begin([])
+
+    def begin(self, fragments: list[Fragment], arrived: Sequence[Exchange] = ()) -> None:
+        """Go on with these, and drop what was under way. The schedule stays."""
+        self.wait()
+        self.fragments, self.residuals = fragments, Residuals()
+        self.under_way, self._works = deque(arrived), deque([] for _ in arrived)
 
     def tick(self) -> None:
         self.steps += 1
         self._apply_those_due()
-        if self.steps >= self._next_start():
+        while self.steps >= self._next_start():
             self._start()
             self._apply_those_due()
+
+    def check_that_all_have_loaded(self) -> None:
+        self._wait([self._roll_call(roll := self._roll(loaded=1))])
+        if self._islands.between is not None and roll[2] != self._islands.count:
+            raise RuntimeError(_LOADED_ALONE)
 
     def sync(self) -> None:
         """Average the islands' weights. The anchors stay, so the next outer steps miss nothing."""
         while True:
-            roll = torch.tensor(
-                [1, self.steps - self.synced_at], dtype=torch.float64, device=self._device
-            )
+            roll = self._roll(syncing=1, steps=self.steps - self.synced_at)
             self._wait([self._roll_call(roll)])
             self._share_with_the_island(roll)
+            if roll[2]:
+                raise RuntimeError(_LOADED_ALONE)
             self._apply_those_due(everything=True)
             if roll[0] == self._islands.count:
                 break
@@ -95,37 +105,28 @@ class Exchanges:
         for works in self._works:
             self._wait(works)
 
-    def resume(self, exchanges: list[Exchange]) -> None:
-        """Take those that had arrived when they were saved."""
-        self.wait()
-        self.under_way, self._works = deque(exchanges), deque([] for _ in exchanges)
-
     def _next_start(self) -> int:
-        return (self.started + 1) * self._settings.every // self._settings.fragments
+        return -(-self.turns // self._settings.fragments)
 
     def _start(self, is_late: bool = False) -> None:
         """A late island has been at the roll call already, from `sync`."""
-        index, recipe = self.started % len(self.fragments), self._settings.recipe
+        settings, step = self._settings, self._next_start()
+        index, recipe = self.started % len(self.fragments), settings.recipe
         fragment, self.started = self.fragments[index], self.started + 1
+        self.turns += settings.interval_at(step)
         change, finite = fragment.change_since_anchor(weights := fragment.read())
-        works = (
-            []
-            if is_late
-            else [self._roll_call(torch.zeros(2, dtype=torch.float64, device=self._device))]
-        )
+        due = step + settings.delay_at(step)
+        self.under_way.append(Exchange(index, due, weights, change, finite, finite.clone()))
+        works = [] if is_late else [self._roll_call(self._roll())]
         cut = fragment.spans(recipe, feeds := recipe.error_feedback is not False)
         names = [f"{index} {place}" for place in range(len(cut.spans))]
         feedback = Feedback(self.residuals, names) if feeds and names else None
-        works += self._sum(change, finite, cut, recipe, KIND, feedback)
-        self.under_way.append(
-            Exchange(index, self.steps + self._settings.delay, weights, change, finite)
-        )
-        self._works.append(works)
+        self._works.append(works + self._sum(change, finite, cut, recipe, KIND, feedback))
 
     def _apply_those_due(self, everything: bool = False) -> None:
         while self.under_way and (everything or self.under_way[0].due <= self.steps):
             self._wait(self._works.popleft())
-            index, _, sent, change, finite = self.under_way.popleft()
+            index, _, sent, change, finite, is_finite = self.under_way.popleft()
             fragment, settings = self.fragments[index], self._settings
             anchor = fragment.outer_step(
                 self._mean(change, finite), settings.outer_lr, settings.outer_momentum
@@ -133,6 +134,10 @@ class Exchanges:
             # What the island has learnt meanwhile stays on top, and goes out with the next change.
             since = fragment.read().sub_(sent).nan_to_num_(0.0, 0.0, 0.0)
             fragment.write(since.add_(anchor))
+            if not is_finite:  # Its other fragments would spoil this one again.
+                for each in self.fragments:
+                    each.write(each.anchor.to(self._device))
+                self._heal()
 
     def _average(self) -> None:
         """In 8 bits, since nothing is fed back. That loses 3% of a few steps' change."""
@@ -141,6 +146,8 @@ class Exchanges:
             recipe = dataclasses.replace(recipe, format=Recipe.format, block_size=128)
         for fragment in self.fragments:
             change, finite = fragment.change_since_anchor(fragment.read())
+            if not finite:
+                self._heal()
             self._wait(
                 self._sum(change, finite, fragment.spans(recipe, False), recipe, replicas.KIND)
             )
@@ -167,10 +174,13 @@ class Exchanges:
         if self._islands.between is not None and (left_out := self._islands.count - int(finite)):
             warnings.warn(
                 f"msamp: the weights of {left_out} of {self._islands.count} islands have inf or "
-                "NaN. They are left out, and get the shared ones. Their optimizer may need a reset",
+                "NaN. They are left out, and go on from the shared ones",
                 stacklevel=1,
             )
         return change.div_(finite.clamp(min=1))
+
+    def _roll(self, syncing: int = 0, steps: int = 0, loaded: int = 0) -> Tensor:
+        return torch.tensor([syncing, steps, loaded], dtype=torch.float64, device=self._device)
 
     def _roll_call(self, numbers: Tensor) -> Any:
         if (group := self._islands.between) is None:
@@ -191,5 +201,6 @@ class Exchanges:
         except RuntimeError as error:
             raise dist.DistBackendError(
                 f"local_steps has lost another island after step {self.steps}. It has failed, or "
-                f"has ended without calling sync() on its handle: {error}"
+                "has left its training loop, to end or to wait in a collective, without calling "
+                f"sync() on its handle: {error}"
             ) from error

@@ -92,6 +92,29 @@ class Islands:
             )
             undo.callback(hook.remove)
 
+    def check_optimizer(self, optimizer: Any) -> None:
+        """`ZeroRedundancyOptimizer` would let each weight learn from one island alone."""
+        group = getattr(optimizer, "process_group", self.own)
+        if _ranks_of(real_group(group)) != _ranks_of(self.own):
+            raise ValueError(
+                f"local_steps expects {type(optimizer).__name__} on the ranks of one island: "
+                "build it on the group that you give as island"
+            )
+
+    def check_wrappers(self) -> None:
+        """Raise if a DDP still makes collectives beyond the island. Call it in a forward."""
+        ddp = _wrappers.running()
+        if ddp and ddp.process_group.size() > self.own.size() and self._model in ddp.modules():
+            raise ValueError(
+                "this model's DistributedDataParallel still averages over all ranks: give "
+                "local_steps the wrapper, and not the module inside it"
+            )
+        if any(each._join_config.enable for each in self._ddps):
+            raise ValueError(
+                "local_steps cannot run under join(): leave that out, and call sync() after the "
+                "loop. Islands may have unequal numbers of batches, but an island's ranks may not"
+            )
+
     def forget_gathered_weights(self) -> None:
         """FSDP's root stays gathered after a forward with no backward."""
         for unit in self._units:

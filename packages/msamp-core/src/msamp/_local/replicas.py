@@ -37,12 +37,16 @@ def average(tensors: Sequence[Tensor], group: ProcessGroup, device: torch.device
         tensor.copy_(own / finite)
 
 
+def fingerprints(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    return torch.stack([fingerprint([each, each.flatten()[1::2]]).to(device) for each in tensors])
+
+
 def _differing(
     tensors: Sequence[Tensor], group: ProcessGroup, device: torch.device
 ) -> list[Tensor]:
     if not tensors:
         return []
-    own = torch.stack([fingerprint([each, each.flatten()[1::2]]).to(device) for each in tensors])
+    own = fingerprints(tensors, device)
     dist.all_reduce(bounds := torch.stack([own, ~own]), dist.ReduceOp.MAX, group)
     differs = (bounds[0] != ~bounds[1]).tolist()
     return [tensor for tensor, does in zip(tensors, differs, strict=True) if does]

@@ -1,7 +1,7 @@
 """`msamp.local_steps` and its handle."""
 
 import inspect
-import math
+import itertools
 import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -14,19 +14,21 @@ from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from msamp._formats import Recipe, check_recipe
+from msamp import _checkpoints
+from msamp._formats import Recipe
 from msamp._local import fragments as _fragments
-from msamp._local import replicas
+from msamp._local import optimizers, replicas
+from msamp._local import settings as _settings
 from msamp._local.clock import Clock
-from msamp._local.exchanges import Exchange, Exchanges, Settings
+from msamp._local.exchanges import Exchange, Exchanges
 from msamp._local.islands import Islands, refuse_other_wrappers
+from msamp._local.settings import EVERY, Settings
 from msamp._policy.exact import OwnHook
 from msamp._wire.guards import outside_compiler
-from msamp._wire.planning.topology import digest
 from msamp.optim import _convert, _shards
 
 FORMAT_VERSION = 1
-EVERY, FRAGMENTS = 30, 6
+_COUNTS = "steps", "started", "synced_at", "turns"
 _MARK = "_msamp_local_steps"
 
 
@@ -41,6 +43,7 @@ def local_steps(
     outer_momentum: float = 0.0,
     fragments: int | None = None,
     delay: int | None = None,
+    warm_up: int = 0,
     offload: bool = False,
 ) -> "LocalSteps":
     """Let islands of ranks train apart, and exchange the change of their weights now and then.
@@ -57,6 +60,8 @@ def local_steps(
         outer_lr, outer_momentum: Those of the Nesterov step that applies the mean change.
         fragments: How many parts of the model take turns. None: 6, or `every` if that is less.
         delay: How many steps a transfer has before it is applied. None: until the next starts.
+        warm_up: Over this many first steps, the steps between two exchanges grow from 2 to `every`.
+            From scratch, that takes away most of the cost in loss.
         offload: Keep the anchor and the outer momentum on the host.
     """
     refuse_other_wrappers(model)
@@ -65,7 +70,7 @@ def local_steps(
             "local_steps expects a torch.nn.Module and a torch.optim.Optimizer, but got "
             f"{type(model).__name__} and {type(optimizer).__name__}"
         )
-    settings = _checked(every, recipe, outer_lr, outer_momentum, fragments, delay)
+    settings = _settings.checked(every, recipe, outer_lr, outer_momentum, fragments, delay, warm_up)
     if any(vars(module).get(_MARK) for module in model.modules()):
         raise ValueError("this model takes local steps already: call disable() on its handle first")
     return LocalSteps(model, _convert.unwrapped(optimizer), settings, island, offload)
@@ -75,35 +80,7 @@ def check_options(options: Mapping[str, Any]) -> None:
     """Raise unless `local_steps` takes these, for a front that calls it later."""
     bound = inspect.signature(local_steps).bind(None, None, **options)
     bound.apply_defaults()
-    _checked(*(bound.arguments[name] for name in Settings._fields))
-
-
-def _checked(
-    every: Any, recipe: Recipe, outer_lr: Any, outer_momentum: Any, fragments: Any, delay: Any
-) -> Settings:
-    check_recipe(recipe)
-
-    def count(name: str, value: Any, least: int, most: float) -> int:
-        if type(value) is not int or not least <= value <= most:
-            span = f"from {least}" + f" to {most}" * (most < math.inf)
-            raise ValueError(
-                f"local_steps expects {name} as a whole number {span}, but got {value!r}"
-            )
-        return value
-
-    every = count("every", every, 1, math.inf)
-    fragments = min(every, FRAGMENTS) if fragments is None else fragments
-    fragments = count("fragments", fragments, 1, every)
-    delay = count(
-        "delay", min(every // fragments, every - 1) if delay is None else delay, 0, every - 1
-    )
-    if not (isinstance(outer_lr, int | float) and 0 < outer_lr < math.inf):
-        raise ValueError(f"local_steps expects a positive outer_lr, but got {outer_lr!r}")
-    if not (isinstance(outer_momentum, int | float) and 0 <= outer_momentum < 1):
-        raise ValueError(
-            f"local_steps expects outer_momentum in [0, 1), but got {outer_momentum!r}"
-        )
-    return Settings(every, recipe, float(outer_lr), float(outer_momentum), fragments, delay)
+    _settings.checked(*(bound.arguments[name] for name in Settings._fields))
 
 
 class LocalSteps:
@@ -113,73 +90,78 @@ class LocalSteps:
         self, model: nn.Module, optimizer: Optimizer, settings: Settings, island: Any, offload: bool
     ) -> None:
         self._model, self._settings, self._undo = model, settings, ExitStack()
-        self._exchanges: Exchanges | None = None
-        self._loaded: Mapping[str, Any] | None = None
-        self._is_fresh = True
-        """Until training goes on, the script may still load other weights."""
-        if not dist.is_initialized() or dist.get_world_size() == 1:
+        self._is_on = dist.is_initialized() and dist.get_world_size() > 1
+        if not self._is_on:
             return
-        self._device = _device_of(model)
-        self._outer_device = torch.device("cpu") if offload else self._device
-        _check_alike(model, settings, island)
-        self._islands = Islands(model, island, self._device)
-        self._holders: Any = (
-            self._islands.between if self._islands.is_sharded else self._islands.everyone
-        )
+        self._is_fresh = True
+        """Until training goes on, the script may still load weights, also on one rank alone."""
+        self._loaded: Mapping[str, Any] | None = None
+        self._before_load: Tensor | None = None
+        """The fingerprints that the weights had, if the script has loaded some since."""
+        self._device = device = _device_of(model)
+        self._outer_device = torch.device("cpu") if offload else device
+        _settings.check_dense(model)
+        _settings.check_alike(model, settings, island)
+        self._islands = islands = Islands(model, island, device)
+        islands.check_optimizer(optimizer)
+        self._holders: Any = islands.between if islands.is_sharded else islands.everyone
         """The ranks that have the same weights as this one."""
-        self._islands.keep_gradients_inside(self._undo)
-        self._clock = Clock(model, optimizer, self._prepare, self._tick, self._undo)
+        islands.keep_gradients_inside(self._undo)
+        self._clock = Clock(
+            model, optimizer, self._prepare, self._tick, islands.check_optimizer, self._undo
+        )
+        self._exchanges = Exchanges(islands, settings, device, self._heal)
         for module in model.modules():
             self._undo.enter_context(
-                module.register_load_state_dict_post_hook(OwnHook(self._on_load))
+                module.register_load_state_dict_pre_hook(OwnHook(self._note_load))
             )
         vars(model)[_MARK] = _Mark()
         self._undo.callback(vars(model).pop, _MARK)
-        self._begin()
+        self._start()
 
     @outside_compiler
     def sync(self) -> None:
         """Make all replicas equal to the bit, with every island's work. Call it on every rank."""
-        if self._exchanges is None:
+        if not self._is_on:
             return
         with torch.inference_mode(False), torch.no_grad():
-            self._begin() if self._is_fresh else self._clock.catch_up()
+            self._take_in_loads()
+            self._clock.catch_up()
             self._exchanges.sync()
-            if self._trained != self._training():  # A parameter has been frozen or unfrozen.
-                late = zip(self._model.parameters(), self._trained, strict=True)
-                weights = [_shards.local(p) for p, was_trained in late if not was_trained]
-                replicas.average(weights, self._holders, self._device)
-                self._begin()
+            if self._has_thawed():
+                self._start_from_the_mean()
             replicas.average(self._buffers(), self._islands.everyone, self._device)
 
     def disable(self) -> None:
-        """Sync, and average gradients over all ranks again. Call it on every rank."""
-        self.sync()
-        self._exchanges = None
-        self._undo.close()
+        """Sync, and average gradients over all ranks again. Call it on every rank.
+
+        All get the first island's optimizer state, or their weights would drift apart.
+        """
+        if self._is_on:
+            self._end()
+            with torch.no_grad():
+                own = list(self._clock.optimizers)
+                optimizers.copy_the_first(own, self._model, self._holders, self._device)
 
     @torch.no_grad()
     def state_dict(self) -> dict[str, Any]:
         """Return this rank's state, with its share of its island's weights, on the host."""
-        if (exchanges := self._exchanges) is None:
+        if not self._is_on:
             return {"version": FORMAT_VERSION}
-        exchanges.wait()
+        (exchanges := self._exchanges).wait()
         state = {
-            "version": FORMAT_VERSION,
             "layout": self._layout(),
-            "counts": [
-                exchanges.steps,
-                exchanges.started,
-                exchanges.synced_at,
-                self._clock.owed,
-            ],
+            "trained": self._trained,
+            **{name: getattr(exchanges, name) for name in _COUNTS},
+            "owed": self._clock.owed,
             "draws": exchanges.seeds.draws,
             "fragments": [[f.read(), f.anchor, f.momentum] for f in exchanges.fragments],
             "under_way": [list(each) for each in exchanges.under_way],
             "buffers": self._buffers(),
         }
-        copied: dict[str, Any] = tree_map_only(Tensor, lambda t: t.to("cpu", copy=True), state)
-        return copied | exchanges.residuals.state_dict()
+        state = tree_map_only(Tensor, lambda t: t.to("cpu", copy=True), state)
+        own = _checkpoints.own_entry(state | exchanges.residuals.state_dict())
+        return {"version": FORMAT_VERSION, **own}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from `state_dict()`. Call it on every rank, each with its own state.
@@ -188,65 +170,98 @@ class LocalSteps:
         """
         if (version := state.get("version")) != FORMAT_VERSION:
             raise ValueError(f"local_steps reads format {FORMAT_VERSION}, but got {version!r}")
-        if self._exchanges is None:
+        if not self._is_on:
             return
-        fits = torch.tensor(int(state.get("layout") == self._layout()), device=self._device)
+        own = _checkpoints.own_part(state)
+        fits = torch.tensor(int(own.get("layout") == self._layout()), device=self._device)
         dist.all_reduce(fits, dist.ReduceOp.MIN, self._islands.everyone)
-        if not fits and "layout" in state:
+        if own and not fits:
             warnings.warn(
                 "msamp: this state of local steps is from other ranks or settings, so the outer "
-                "momentum and the residuals start at zero",
+                "momentum, the residuals and the warm-up start anew",
                 stacklevel=2,
             )
-        self._loaded, self._is_fresh = state if fits else None, True
-        self._begin()
+        self._loaded, self._is_fresh = own if fits else None, True
+        self._start()
 
-    def _on_load(self, *arguments: object) -> None:
-        self._is_fresh = True
+    def _end(self) -> None:
+        """Also for a trainer, which is done with its optimizer."""
+        self.sync()
+        self._is_on = False
+        self._undo.close()
 
     def _prepare(self) -> None:
-        """An outer step would take loaded weights for a change, and magnify that."""
-        if self._is_fresh:
-            self._begin()
-            self._is_fresh, self._loaded = False, None
+        self._islands.check_wrappers()
+        if self._is_fresh or self._before_load is not None:
+            self._take_in_loads()
 
     @torch.no_grad()
     def _tick(self) -> None:
-        assert self._exchanges is not None
         self._exchanges.tick()
-        if self._exchanges.steps % self._settings.every == 0 and self._trained != self._training():
+        if self._exchanges.steps % self._settings.every == 0 and self._has_thawed():
             self.sync()
+
+    def _note_load(self, *arguments: object) -> None:
+        if not self._is_fresh and self._before_load is None:
+            self._before_load = self._fingerprints()
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def _begin(self) -> None:
+    def _take_in_loads(self) -> None:
+        """An outer step would take loaded weights for a change, and round or magnify that."""
+        before, self._before_load = self._before_load, None
+        if self._is_fresh:
+            self._start()
+            self._is_fresh, self._loaded = False, None
+        elif before is not None:
+            differ = (self._fingerprints() != before).any().int()
+            if self._islands.is_sharded:
+                dist.all_reduce(differ, dist.ReduceOp.MAX, self._islands.own)
+            if differ:
+                self._clock.catch_up()
+                self._exchanges.check_that_all_have_loaded()
+                self._start_from_the_mean()
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _start(self) -> None:
         """Start from the state that was loaded, or else from the first island's weights."""
-        islands, model = self._islands, self._model
-        if self._exchanges is not None:
-            self._exchanges.wait()
-        self._trained, self._clock.owed = self._training(), 0
-        trained = [p for p, trains in zip(model.parameters(), self._trained, strict=True) if trains]
-        runs = _fragments.cut(trained, self._settings.fragments)
-        parts = [_fragments.Fragment(pieces, islands, self._device) for pieces in runs]
-        self._exchanges = Exchanges(parts, islands, self._settings, self._device)
         if self._loaded is not None:
-            self._restore(self._exchanges, self._loaded)
-            return
-        weights = [_shards.local(parameter) for parameter in model.parameters()]
-        replicas.copy_the_first(weights, self._holders, self._device)
-        replicas.copy_the_first(self._buffers(), islands.everyone, self._device)
-        islands.forget_gathered_weights()
-        for fragment in parts:
+            return self._restore(self._loaded)
+        self._exchanges.wait()
+        self._exchanges = Exchanges(self._islands, self._settings, self._device, self._heal)
+        self._trained, self._clock.owed = [False] * len(self._weights()), 0
+        replicas.copy_the_first(self._weights(), self._holders, self._device)
+        replicas.copy_the_first(self._buffers(), self._islands.everyone, self._device)
+        return self._anchor()
+
+    def _start_from_the_mean(self) -> None:
+        replicas.average(self._weights(), self._holders, self._device)
+        self._anchor()
+
+    def _anchor(self) -> None:
+        """A parameter that has trained stays in the exchanges: a GAN freezes half in each step."""
+        pairs = zip(self._model.parameters(), self._trained, strict=True)
+        self._trained = [was or parameter.requires_grad for parameter, was in pairs]
+        self._islands.forget_gathered_weights()
+        self._exchanges.begin(self._fragments())
+        for fragment in self._exchanges.fragments:
             fragment.anchor = fragment.read().to(self._outer_device)
 
-    def _restore(self, exchanges: Exchanges, state: Mapping[str, Any]) -> None:
+    def _restore(self, state: Mapping[str, Any]) -> None:
         def on(device: torch.device, tensors: Any) -> Any:
             return tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=True), tensors)
 
-        exchanges.steps, exchanges.started, exchanges.synced_at, self._clock.owed = state["counts"]
+        exchanges, self._trained, self._clock.owed = (
+            self._exchanges,
+            state["trained"],
+            state["owed"],
+        )
+        arrived = [Exchange(*each) for each in on(self._device, state["under_way"])]
+        exchanges.begin(self._fragments(), arrived)
+        vars(exchanges).update({name: state[name] for name in _COUNTS})
         exchanges.seeds.draws = state["draws"]
         exchanges.residuals.load_state_dict(state)
-        exchanges.resume([Exchange(*each) for each in on(self._device, state["under_way"])])
         for fragment, (weights, *outer) in zip(
             exchanges.fragments, state["fragments"], strict=True
         ):
@@ -255,13 +270,29 @@ class LocalSteps:
         for buffer, saved in zip(self._buffers(), state["buffers"], strict=True):
             buffer.copy_(saved)
 
-    def _layout(self) -> list[Any]:
-        shapes = [list(p.shape) * p.requires_grad for p in self._model.parameters()]
-        place = dist.get_rank(), dist.get_world_size(), self._islands.leader, self._islands.shares
-        return [*place, self._settings.every, self._settings.fragments, shapes]
+    def _heal(self) -> None:
+        optimizers.clear_what_is_not_finite(self._clock.optimizers)
 
-    def _training(self) -> list[bool]:
-        return [parameter.requires_grad for parameter in self._model.parameters()]
+    def _layout(self) -> list[Any]:
+        place = dist.get_rank(), dist.get_world_size(), self._islands.leader, self._islands.shares
+        every, fragments = self._settings.every, self._settings.fragments
+        return [*place, every, fragments, _settings.shapes(self._model)]
+
+    def _has_thawed(self) -> bool:
+        pairs = zip(self._model.parameters(), self._trained, strict=True)
+        return any(parameter.requires_grad and not trained for parameter, trained in pairs)
+
+    def _fragments(self) -> list[_fragments.Fragment]:
+        trained = list(itertools.compress(self._model.parameters(), self._trained))
+        runs = _fragments.cut(trained, self._settings.fragments)
+        return [_fragments.Fragment(pieces, self._islands, self._device) for pieces in runs]
+
+    def _fingerprints(self) -> Tensor:
+        trained = list(itertools.compress(self._weights(), self._trained))
+        return replicas.fingerprints(trained, self._device)
+
+    def _weights(self) -> list[Tensor]:
+        return [_shards.local(parameter) for parameter in self._model.parameters()]
 
     def _buffers(self) -> list[Tensor]:
         """Those that a checkpoint has. The others are caches, whose sizes may differ."""
@@ -286,20 +317,3 @@ def _device_of(model: nn.Module) -> torch.device:
     if kind == first.device.type:
         return first.device
     return torch.device(kind, torch.accelerator.current_device_index())
-
-
-def _check_alike(model: nn.Module, settings: Settings, island: object) -> None:
-    shapes = [(tuple(p.shape), p.dtype, p.requires_grad) for p in model.parameters()]
-    own = {**settings._asdict(), "the parameters": digest(str(shapes)), "island": island is None}
-    dist.all_gather_object(everyone := [own] * dist.get_world_size(), own)
-    for name in own:
-        if odd := [
-            rank for rank, theirs in enumerate(everyone) if theirs[name] != everyone[0][name]
-        ]:
-            values = f": {everyone[odd[0]][name]} and {everyone[0][name]}" * (
-                name in Settings._fields
-            )
-            raise ValueError(
-                f"local_steps expects all ranks to agree on {name}, but ranks {odd} differ "
-                f"from rank 0{values}"
-            )

@@ -13,11 +13,11 @@ from torch import nn
 
 from msamp import _checkpoints
 from msamp._formats import Recipe
-from msamp._local import steps
+from msamp._local import optimizers, steps
 from msamp._policy.patterns import Patterns, listed
 from msamp._policy.switch import Switch
 from msamp._switch.enable import Handle, decisions, enable
-from msamp.optim import _convert, _shards
+from msamp.optim import _convert
 
 
 class Switching:
@@ -70,9 +70,11 @@ class Switching:
         """Sync before each of the trainer's methods that read the model, until training ends."""
         if self._local_options is None:
             return
-        self._local = local = steps.local_steps(model, optimizer, **self._local_options)
+        if not (local := steps.local_steps(model, optimizer, **self._local_options))._is_on:
+            return
+        self._local = local
         self._optimizer, self._undo = _convert.unwrapped(optimizer), ExitStack()
-        self._undo.callback(local.disable)
+        self._undo.callback(local._end)
         for name in methods if trainer is not None else ():
             vars(trainer)[name] = _after(local.sync, getattr(trainer, name))
             self._undo.callback(vars(trainer).pop, name)
@@ -106,6 +108,7 @@ class Switching:
             self.handle.load_state_dict(state)
         if self._local is not None:  # All ranks call it, also one whose file is missing.
             self._local.load_state_dict(state.get("local_steps", {"version": steps.FORMAT_VERSION}))
+            self._local._take_in_loads()  # The weights are here, so a later load is of others.
             for key, tensor in _state_tensors(self._optimizer).items():
                 if (
                     saved := state.get("optimizer", {}).get(key)
@@ -114,13 +117,10 @@ class Switching:
 
 
 def _state_tensors(optimizer: Any) -> dict[str, torch.Tensor]:
-    """A low-bit second moment comes before the first, which is stored relative to it."""
-    parameters = (p for group in optimizer.param_groups for p in group["params"])
     return {
-        f"{index} {name}": _shards.unwrapped(value)
-        for index, parameter in enumerate(parameters)
-        for name, value in sorted(optimizer.state.get(parameter, {}).items(), reverse=True)
-        if isinstance(value, torch.Tensor)
+        f"{index} {name}": tensor
+        for index, parameter in enumerate(optimizers.parameters_of(optimizer))
+        for name, tensor in optimizers.tensors_of(optimizer.state.get(parameter, {})).items()
     }
 
 

@@ -32,6 +32,9 @@ class FP8Callback(Switching, Callback):
             trainer,
             "save_checkpoint",
         )
+        if self._local is not None:
+            # With two optimizers, one may step while the other's graph still needs the weights.
+            self._local._clock.waits = True
         if self._loaded and trainer.ckpt_path:
             self._load_own(_beside(trainer.ckpt_path))
         self._loaded, strategy = None, trainer.strategy
@@ -52,6 +55,8 @@ class FP8Callback(Switching, Callback):
             )
 
     def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        if self._local is not None:
+            self._local._clock.catch_up()
         stepped = not trainer.fit_loop._should_accumulate()
         if stepped and trainer._logger_connector.should_update_logs and (found := stats(flat=True)):
             for logger in trainer.loggers:

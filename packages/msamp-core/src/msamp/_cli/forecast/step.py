@@ -11,7 +11,7 @@ from msamp._cli.forecast.calls import Cost
 from msamp._cli.forecast.cluster import Cluster, Place
 from msamp._cli.forecast.model import Model
 from msamp._formats import Recipe
-from msamp._local.steps import EVERY, FRAGMENTS
+from msamp._local.settings import EVERY, FRAGMENTS
 from msamp._wire.running.channel import scratch_bytes
 from msamp.distributed import sharded
 

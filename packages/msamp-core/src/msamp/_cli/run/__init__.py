@@ -31,6 +31,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="exchange weights between nodes every N steps, in place of gradients",
     )
+    parser.add_argument(
+        "--warm-up",
+        type=arguments.count(10**9, 0),
+        default=0,
+        metavar="N",
+        help="with --local-steps, exchange more often in the first N steps: use it from scratch",
+    )
     parser.add_argument("--audit", action="store_true", help="print a table of all traffic")
     parser.add_argument(
         "--compare", action="store_true", help="time exact and rounded steps, in turns"
@@ -62,15 +69,16 @@ def run(args: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
         parser.error(str(error))
     if args.compare and args.local_steps:
         parser.error("--compare times rounding alone: leave out --local-steps")
+    if args.warm_up and not args.local_steps:
+        parser.error("--warm-up needs --local-steps")
     models = Models(Recipe(args.format), args.exclude)
     comparison = Comparison(models) if args.compare else None
-    local = Local(models, args.local_steps) if args.local_steps else None
+    local = Local(models, args.local_steps, args.warm_up) if args.local_steps else None
     with audit() if args.audit else contextlib.nullcontext() as report:
         process = os.getpid()
         try:
-            start()
-            if local is not None:
-                local.finish()
+            with local.until_the_end() if local else contextlib.nullcontext():
+                start()
         finally:
             if os.getpid() == process and models.rank() == 0:  # A forked worker may exit here too.
                 lines = [

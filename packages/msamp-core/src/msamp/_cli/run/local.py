@@ -1,12 +1,16 @@
 """`msamp run --local-steps`. The script never calls `sync()`, so this finds the moments for it.
 
-They are a state dict, a forward in eval mode, and the end. The first two may come on one rank
-alone, so the ranks meet first. Those that wait for that rank in a barrier come too.
+They are taking or loading a state dict, a forward in eval mode, and the end. The first three may
+come on one rank alone, so the ranks meet first. Those that wait for it in a barrier come too.
 """
 
+import contextlib
 import functools
+import os
+import sys
 import time
 import warnings
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,9 +18,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from msamp._cli.run.methods import before
+from msamp._local.optimizers import parameters_of
 from msamp._local.steps import LocalSteps, local_steps
 from msamp._policy.exact import OwnHook
 from msamp._policy.meeting import Meeting
+from msamp._switch.watch import unwrapped
 from msamp._wire.guards import outside_compiler
 
 if TYPE_CHECKING:
@@ -24,8 +31,8 @@ if TYPE_CHECKING:
 
 
 class Local:
-    def __init__(self, models: "Models", every: int) -> None:
-        self._models, self._every, self._is_apart = models, every, False
+    def __init__(self, models: "Models", every: int, warm_up: int) -> None:
+        self._models, self._every, self._warm_up, self._is_apart = models, every, warm_up, False
         self._handles: dict[nn.Module, LocalSteps] = {}
         self._meeting: Meeting | None = None
         register_optimizer_step_post_hook(self._after_step)
@@ -47,12 +54,23 @@ class Local:
         @functools.wraps(destroy)
         def destroy_at_the_end(group: Any = None) -> None:
             if group in (None, dist.group.WORLD):
-                self.finish()
+                self._finish()
             destroy(group)
 
         vars(dist).update(barrier=serving_barrier, destroy_process_group=destroy_at_the_end)
 
-    def finish(self) -> None:
+    @contextlib.contextmanager
+    def until_the_end(self) -> Iterator[None]:
+        process = os.getpid()
+        try:
+            yield
+        except SystemExit as end:
+            if not end.code and os.getpid() == process:
+                self._finish()
+            raise
+        self._finish()
+
+    def _finish(self) -> None:
         """If the others have batches left, this island goes on to join their exchanges."""
         if self._is_apart and self._meeting is not None:
             self._meeting.all_come()
@@ -62,20 +80,31 @@ class Local:
     @outside_compiler
     def _after_step(self, optimizer: Any, args: object, kwargs: object) -> None:
         for model in [model for model in self._models.seen if model not in self._handles]:
-            own = {id(p) for group in optimizer.param_groups for p in group["params"]}
-            if any(id(parameter) in own for parameter in model.parameters()):
-                self._handles[model] = local_steps(model, optimizer, self._every)
-                self._meeting = self._meeting or Meeting(None, "local steps")
-                model.register_forward_pre_hook(OwnHook(self._before_forward), prepend=True)
-                for module in model.modules():
-                    module.register_state_dict_pre_hook(OwnHook(self._before_state_dict))
+            if not set(parameters_of(optimizer)).isdisjoint(model.parameters()):
+                self._begin(model, optimizer)
         self._is_apart = bool(self._handles)
+
+    def _begin(self, model: nn.Module, optimizer: Any) -> None:
+        for module in {model, unwrapped(model)}:
+            module.register_forward_pre_hook(OwnHook(self._before_forward), prepend=True)
+        for module in model.modules():  # Before the handle's own hooks.
+            module.register_state_dict_pre_hook(OwnHook(self._before_state_dict))
+            module.register_load_state_dict_pre_hook(OwnHook(self._before_load))
+        self._handles[model] = local_steps(model, optimizer, self._every, warm_up=self._warm_up)
+        if self._meeting is None and (trainers := sys.modules.get("transformers.trainer")):
+            # All ranks call it, but one alone takes the state dict, and no barrier follows.
+            before(trainers.Trainer, "save_model", lambda _: self._sync_if_all_come())
+        self._meeting = self._meeting or Meeting(None, "local steps")
 
     def _before_forward(self, module: nn.Module, args: object) -> None:
         if not module.training and not torch.compiler.is_compiling():
             self._sync_if_all_come()
 
     def _before_state_dict(self, module: nn.Module, prefix: str, keep_vars: bool) -> None:
+        if not prefix:
+            self._sync_if_all_come()
+
+    def _before_load(self, module: nn.Module, state: object, prefix: str, *rest: object) -> None:
         if not prefix:
             self._sync_if_all_come()
 

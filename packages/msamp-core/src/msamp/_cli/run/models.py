@@ -4,11 +4,9 @@ By then the script has wrapped it, and given it any hook or switch of its own. N
 tells of that moment, so this is the one place where msamp wraps methods of torch's classes.
 """
 
-import functools
 import os
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch.distributed as dist
 from torch import nn
@@ -16,12 +14,12 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from torch.nn.parallel import DistributedDataParallel
 
+from msamp._cli.run.methods import before
 from msamp._formats import Recipe
 from msamp._policy import patterns
 from msamp._policy.switch import Switch, switches_in
 from msamp._switch import watch
 from msamp._switch.enable import Handle, other_switch, put_on
-from msamp._wire.guards import outside_compiler
 
 _LAUNCHERS = "LOCAL_RANK", "RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK"
 
@@ -40,11 +38,11 @@ class Models:
         self._is_launched = any(name in os.environ for name in _LAUNCHERS)
         self._rank = int(os.environ.get("RANK", "0").strip() or 0)
         for kind in (DistributedDataParallel, FullyShardedDataParallel):
-            _before(kind, "__init__", self._made.add)
-        _before(DistributedDataParallel, "_pre_forward", self._see)
-        _before(DistributedDataParallel, "join_hook", self._see)
-        _before(FullyShardedDataParallel, "forward", self._see)
-        _before(FSDPState, "_lazy_init", lambda state: [*map(self._see, state._modules)])
+            before(kind, "__init__", self._made.add)
+        before(DistributedDataParallel, "_pre_forward", self._see)
+        before(DistributedDataParallel, "join_hook", self._see)
+        before(FullyShardedDataParallel, "forward", self._see)
+        before(FSDPState, "_lazy_init", lambda state: [*map(self._see, state._modules)])
 
     def rank(self) -> int:
         return dist.get_rank() if dist.is_initialized() else self._rank
@@ -92,14 +90,3 @@ def _has_a_reference(wrappers: list[nn.Module]) -> bool:
     roots = [each for each in sharded if each not in inner]
     trains = [each.training and any(p.requires_grad for p in each.parameters()) for each in roots]
     return len(roots) > 1 and not all(trains)
-
-
-def _before(kind: type, name: str, call: Callable[[Any], object]) -> None:
-    stock, call = getattr(kind, name), outside_compiler(functools.partial(call))
-
-    @functools.wraps(stock)
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        call(self)
-        return stock(self, *args, **kwargs)
-
-    setattr(kind, name, method)
