@@ -28,8 +28,9 @@ def test_the_callbacks_sync_and_resume(ranks, tmp_path, name):
     ranks(2).run(_under_a_trainer, name, str(tmp_path))
 
 
-def _a_gan():
+def _a_gan(folder):
     import lightning
+    from lightning.pytorch.callbacks import ModelCheckpoint
 
     from msamp.integrations.lightning import FP8Callback
 
@@ -39,7 +40,7 @@ def _a_gan():
             self.maker, self.critic, self.automatic_optimization = new_model(0), new_model(1), False
 
         def configure_optimizers(self):
-            return [torch.optim.SGD(part.parameters(), 0.1) for part in (self.maker, self.critic)]
+            return [torch.optim.Adam(part.parameters()) for part in (self.maker, self.critic)]
 
         def training_step(self, x):
             made = self.maker(x)  # Its graph outlives the critic's step.
@@ -48,22 +49,28 @@ def _a_gan():
                 self.manual_backward(self.critic(y).square().mean())
                 optimizer.step()
 
-    quiet = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
-    trainer = lightning.Trainer(
-        accelerator="cpu",
-        devices=2,
-        strategy="ddp_find_unused_parameters_true",
-        max_epochs=1,
-        callbacks=[FP8Callback(local_steps=4)],
-        **dict.fromkeys(quiet, False),
-    )
-    trainer.fit(gan := GAN(), torch.utils.data.DataLoader(normal(40, 67), 2))
+    quiet = ("logger", "enable_progress_bar", "enable_model_summary")
+    found = []
+    for resumed in (None, folder / "0.ckpt"):
+        saver = ModelCheckpoint(folder, "{epoch}", save_top_k=-1, auto_insert_metric_name=False)
+        trainer = lightning.Trainer(
+            accelerator="cpu",
+            devices=2,
+            strategy="ddp_find_unused_parameters_true",
+            max_epochs=2,
+            callbacks=[FP8Callback(local_steps=4), saver],
+            **dict.fromkeys(quiet, False),
+        )
+        rows = torch.utils.data.DataLoader(normal(24, 67), 2)
+        trainer.fit(gan := GAN(), rows, ckpt_path=resumed)
+        found.append(weights_of(gan))
     assert msamp.stats()["local_steps"]["calls"] > 20
-    assert_replicated(weights_of(gan))
+    assert_replicated(found[0])
+    assert_same_bits(*found)
 
 
-def test_lightning_may_step_one_optimizer_while_the_others_graph_is_alive(ranks):
-    ranks(2).run(_a_gan)
+def test_lightning_may_have_two_optimizers_and_a_graph_that_outlives_a_step(ranks, tmp_path):
+    ranks(2).run(_a_gan, tmp_path)
 
 
 @pytest.mark.parametrize("kind", ["saving", "checkpoint"])

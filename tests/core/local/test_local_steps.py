@@ -4,6 +4,7 @@ import copy
 import datetime
 import inspect
 import io
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from checks import assert_replicated, assert_same_bits, error, normal
 from commands import ROOT
 from local_runs import OUTER, SETUPS, each_setup, loss_of, new_model, started, train, weights_of
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
@@ -166,6 +168,49 @@ def test_a_distributed_checkpoint_keeps_each_islands_state(ranks, tmp_path):
     ranks(nodes=(0, 0, 1, 1)).run(_through_a_distributed_checkpoint, tmp_path)
 
 
+def _loaded_in_place(folder):
+    dcp.save(new_model(1).state_dict(), checkpoint_id=folder)
+    model, optimizer, _ = started("ddp")
+    optimizer.param_groups[0]["lr"] = 1e-9
+    dcp.load(get_state_dict(model, optimizer)[0], checkpoint_id=folder)  # That takes a step.
+    assert error(train(model, optimizer, range(14)), weights_of(new_model(1))) < 1e-5
+
+
+def test_a_distributed_checkpoint_of_stock_training_is_not_taken_for_a_change(ranks, tmp_path):
+    ranks(2).run(_loaded_in_place, tmp_path)
+
+
+def _saved_at_an_odd_moment(moment):
+    (model, optimizer, handle), (again, other, fresh) = (started("ddp", warm_up=30) for _ in "ab")
+    if moment == "after a load":
+        model.module[0].load_state_dict(new_model(1)[0].state_dict())
+    else:
+        train(model, optimizer, range(3))
+        loss_of(model, 3).backward()
+        if dist.get_rank():
+            optimizer.step()
+    fresh.load_state_dict(handle.state_dict())
+    assert_same_bits(train(again, other, range(4, 14)), train(model, optimizer, range(4, 14)))
+
+
+@pytest.mark.parametrize("moment", ["after a load", "after one island's skip"])
+def test_a_state_resumes_to_the_bit(ranks, moment):
+    ranks(2).run(_saved_at_an_odd_moment, moment)
+
+
+def _from_unlike_steps():
+    model, optimizer, handle = started("plain")
+    states = [handle.state_dict()]
+    train(model, optimizer, range(3))
+    with pytest.warns(UserWarning, match="unlike steps"):
+        handle.load_state_dict([*states, handle.state_dict()][dist.get_rank()])
+    assert_replicated(weights_of(model))
+
+
+def test_states_from_unlike_steps_start_anew(ranks):
+    ranks(2).run(_from_unlike_steps)
+
+
 def _loaded_later(wrapper):
     options = {"recipe": Exact(), "fragments": 2, **OUTER}
     (first, one, _), (second, other, _) = (started(wrapper, seed=s, **options) for s in (0, 1))
@@ -229,7 +274,7 @@ def test_a_warm_up_lets_the_interval_grow_from_two(ranks):
 
 
 def _with_another_optimizer():
-    model, optimizer, handle = started("plain")
+    model, optimizer, handle = started("plain", kind=torch.optim.Adam)
     train(model, optimizer, range(3))
     other = torch.optim.AdamW(model.parameters())
     for step in range(10):
@@ -249,10 +294,11 @@ def test_an_optimizer_that_takes_over_is_counted(ranks):
 
 def _skipping(wrapper, zeroes):
     model, optimizer, handle = started(wrapper, delay=2, warm_up=15)
+    model = torch.compile(model, backend="eager") if zeroes == "compiled" else model
     scaler = torch.amp.GradScaler("cpu")
     for step in range(20):
         overflows = dist.get_rank() == 0 and step in (2, 3, 4, 5, 19)
-        if zeroes == "model":
+        if zeroes != "after forward":
             model.zero_grad()
         loss = loss_of(model, step)
         if zeroes == "after forward":
@@ -260,14 +306,16 @@ def _skipping(wrapper, zeroes):
         scaler.scale(loss * (torch.inf if overflows else 1)).backward()
         scaler.step(optimizer)
         scaler.update()
-        if zeroes == "model":
+        if zeroes != "after forward":
             dist.all_reduce(loss.detach())  # As a script that logs would.
     handle.sync()
     assert_replicated(weights_of(model))
     assert own_part(handle.state_dict())["steps"] == 20
+    with pytest.warns(UserWarning, match="loss scalers") if dist.get_rank() < 2 else nullcontext():
+        handle.disable()
 
 
-@pytest.mark.parametrize("zeroes", ["model", "after forward"])
+@pytest.mark.parametrize("zeroes", ["model", "after forward", "compiled"])
 def test_a_step_that_one_island_skips_hangs_nobody(ranks, zeroes):
     ranks(nodes=(0, 0, 1, 1)).run(_skipping, "ddp", zeroes)
 
@@ -287,6 +335,39 @@ def _with_nan(wrapper, kind):
 @pytest.mark.parametrize(("wrapper", "kind"), [("ddp", torch.optim.AdamW), ("hsdp", msamp.LBAdamW)])
 def test_an_island_with_nan_harms_no_other_and_recovers(ranks, wrapper, kind):
     ranks(nodes=(0, 0, 1, 1)).run(_with_nan, wrapper, kind)
+
+
+def _with_nan_and_two_optimizers():
+    model = new_model()
+    first, second = (
+        torch.optim.Adam([p for p in model.parameters() if p.dim() == d]) for d in (2, 1)
+    )
+    msamp.local_steps(model, first, 6)
+    with pytest.warns(UserWarning, match="inf or NaN"):  # noqa: PT031
+        for step in range(20):
+            model.zero_grad()
+            (loss_of(model, step) * (torch.nan if step == dist.get_rank() == 1 else 1)).backward()
+            first.step(), second.step()
+    assert loss_of(model, 0) < loss_of(new_model(), 0)
+
+
+def test_an_island_with_nan_recovers_between_two_optimizers_steps(ranks):
+    ranks(2).run(_with_nan_and_two_optimizers)
+
+
+def _with_a_sharded_optimizer():
+    island, model = dist.new_subgroups(2)[0], DistributedDataParallel(new_model())
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, island)
+    handle = msamp.local_steps(model, optimizer, 4, island=island)
+    train(model, optimizer, range(6))
+    assert_same_bits(weights_of(copy.deepcopy(model)), weights_of(model))
+    handle.disable()
+    assert_replicated(train(model, optimizer, range(2)))
+    assert {int(state["step"]) for state in optimizer.optim.state.values()} == {8}
+
+
+def test_an_optimizer_may_be_sharded_over_an_island_and_ddp_copied(ranks):
+    ranks(4).run(_with_a_sharded_optimizer)
 
 
 def _uneven(wrapper):

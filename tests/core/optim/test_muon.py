@@ -10,7 +10,11 @@ import torch.distributed.checkpoint as dcp
 from checks import assert_same_bits, error, normal
 from commands import ROOT
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    get_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
 from torch.distributed.fsdp import fully_shard
 
 import msamp
@@ -171,6 +175,11 @@ def test_a_checkpoint_that_is_loaded_in_place_is_never_lost(tmp_path, kind):
     dcp.load(get_state_dict(model, loader)[1], checkpoint_id=tmp_path)
     with pytest.raises(RuntimeError, match="set_state_dict"):
         loader.step()
+    dcp.load(state := get_state_dict(model, loader)[1], checkpoint_id=tmp_path)
+    loader.state_dict()  # As set_state_dict does with full_state_dict.
+    set_optimizer_state_dict(model, loader, state)
+    assert error(_momenta(loader), _momenta(saver)) < 0.01
+    loader.step()
 
 
 def _four_bit_adam(parameters):

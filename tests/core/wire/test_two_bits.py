@@ -260,7 +260,7 @@ def test_muon_keeps_its_feedback_after_a_load_and_gets_it_for_a_new_group(ranks)
 def _stored():
     states = torch.load(ROOT / "tests/fixtures/handle_v2.pt", weights_only=True)
     (model, handle), (fresh, _) = (_switched("ddp", FED) for _ in range(2))
-    handle.load_state_dict(states[dist.get_rank() % 2]["handle"] | {"draws": 0})
+    handle.load_state_dict(states[0]["handle"] | states[1]["handle"] | {"draws": 0})
     got, from_zero = _gradient(model), _gradient(fresh)
     if dist.get_world_size() == 2:
         assert_same_bits(got[:2], states[0]["gradient"])

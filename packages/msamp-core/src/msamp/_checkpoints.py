@@ -35,8 +35,9 @@ def own_entry(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def own_part(state: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Return what `own_entry` was given, on whichever rank, or nothing."""
-    return next((entry[0] for key, entry in state.items() if key.startswith(_OWN)), {})
+    """Return what `own_entry` was given on this rank, or else on another, or nothing."""
+    keys = (key for key in (own_name(), *state) if key.startswith(_OWN) and key in state)
+    return next((state[key][0] for key in keys), {})
 
 
 def _empty_those_missing(planner: Any, stored: dict[str, Any]) -> None:

@@ -16,7 +16,7 @@ WORTH_LOCAL_STEPS = 2
 LOCAL_STEPS = (
     "msamp.local_steps(model, optimizer). Each node then trains by itself between exchanges, and "
     "FSDP needs a mesh that shards inside a node. In our short runs that cost 6% to 25% of the "
-    "loss from scratch, and about 1% in fine-tuning. Compare your loss first."
+    "loss from scratch, less with warm_up, and about 1% in fine-tuning. Compare your loss first."
 )
 
 _COSTS = {

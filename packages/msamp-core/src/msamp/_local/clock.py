@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -26,7 +27,8 @@ class Clock:
     `check` gets each other optimizer of the model, before its first step.
 
     Attributes:
-        optimizers: All that step a parameter of the model.
+        optimizers: All that step a parameter of the model, as keys in the order of their coming.
+        may_be_scaled: Whether there has been a sign of a loss scaler.
         owed: The steps, taken or skipped, for which `tick` has not been called yet.
         waits: A step is not followed by a tick at once, since a graph may still need the weights.
     """
@@ -41,16 +43,19 @@ class Clock:
         undo: ExitStack,
     ) -> None:
         self._model, self._prepare, self._tick, self._undo = model, prepare, tick, undo
-        self.optimizers, self._seen = (weakref.WeakSet[Any]([optimizer]) for _ in range(2))
+        self.optimizers = weakref.WeakKeyDictionary[Any, None]({optimizer: None})
+        self._seen, self.may_be_scaled = weakref.WeakSet([optimizer]), False
         self._check, self.owed, self.waits = check, 0, False
         self._has_gradients = self._is_stepping = False
         trained = [p for p in parameters_of(optimizer) if p.requires_grad]
         self._witnesses = trained[:1] + trained[-1:]
         for parameter in self._witnesses:
             undo.enter_context(parameter.register_post_accumulate_grad_hook(self._note_gradients))
-        undo.enter_context(
-            model.register_forward_pre_hook(OwnHook(self._before_forward), prepend=True)
-        )
+        # A plain model may be compiled as one graph. DDP's forward breaks it anyway.
+        before_forward = self._before_forward
+        if isinstance(model, DistributedDataParallel):
+            before_forward = outside_compiler(functools.partial(before_forward))
+        undo.enter_context(model.register_forward_pre_hook(OwnHook(before_forward), prepend=True))
         undo.enter_context(optimizer.register_step_pre_hook(self._before_step))
         undo.enter_context(optimizer.register_step_post_hook(self._after_step))
         everywhere = register_optimizer_step_pre_hook(functools.partial(_see, weakref.ref(self)))
@@ -65,8 +70,8 @@ class Clock:
         vars(optimizer)["zero_grad"] = zero_grad
         undo.callback(vars(optimizer).pop, "zero_grad")
 
-    def catch_up(self) -> None:
-        if self._has_gradients and all(parameter.grad is None for parameter in self._witnesses):
+    def catch_up(self, is_between_steps: bool = False) -> None:
+        if is_between_steps or all(parameter.grad is None for parameter in self._witnesses):
             self._note_discarded()
         while self.owed:
             self.owed -= 1
@@ -77,7 +82,7 @@ class Clock:
         if optimizer not in self._seen:
             if not (own := set(parameters_of(optimizer))).isdisjoint(self._model.parameters()):
                 self._check(optimizer)
-                self.optimizers.add(optimizer)
+                self.optimizers[optimizer] = None
             if not own.isdisjoint(self._witnesses):
                 self._undo.enter_context(optimizer.register_step_post_hook(self._after_its_step))
             self._seen.add(optimizer)
@@ -86,6 +91,7 @@ class Clock:
         self._has_gradients = True
 
     def _note_discarded(self) -> None:
+        self.may_be_scaled |= self._has_gradients
         self.owed, self._has_gradients = self.owed + self._has_gradients, False
 
     def _before_forward(self, module: nn.Module, args: object) -> None:
@@ -94,7 +100,8 @@ class Clock:
             self.catch_up()
 
     @outside_compiler
-    def _before_step(self, *arguments: object) -> None:
+    def _before_step(self, optimizer: Optimizer, *arguments: object) -> None:
+        self.may_be_scaled |= hasattr(optimizer, "found_inf")  # A fused one skips unseen.
         self._prepare()
         self._is_stepping = True  # It may wrap another.
 

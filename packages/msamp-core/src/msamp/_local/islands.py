@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.nn.parallel import DistributedDataParallel
 
+from msamp._policy.exact import OwnHook
 from msamp._switch.enable import other_switch
 from msamp._wire.calls import real_group
 from msamp._wire.guards import after_backward
@@ -78,6 +79,9 @@ class Islands:
             undo.callback(dist.destroy_process_group, group)
         for ddp in self._ddps:
             undo.callback(_regroup, ddp, ddp.process_group)
+            if ddp.process_group is real_group(None):  # A copy still goes back to that group.
+                vars(ddp)["_check_default_group"] = OwnHook(lambda: None)
+                undo.callback(vars(ddp).pop, "_check_default_group")
             _regroup(ddp, self.own)
         for unit in self._units:
             if hasattr(stock := unit.mesh_info, "replicate_process_group"):

@@ -25,17 +25,22 @@ def tensors_of(state: Mapping[str, Any]) -> dict[str, Tensor]:
     }
 
 
-def clear_what_is_not_finite(optimizers: Iterable[Any]) -> None:
-    for state in (state for optimizer in optimizers for state in optimizer.state.values()):
-        for tensor in tensors_of(state).values():
-            if tensor.is_floating_point():
-                tensor.nan_to_num_(0.0, 0.0, 0.0)
+def clear_what_is_not_finite(optimizers: Iterable[Any], model: nn.Module) -> None:
+    """In the gradients too, which a second optimizer may not have used yet."""
+    states = (state for optimizer in optimizers for state in optimizer.state.values())
+    gradients = [_shards.local(p.grad) for p in model.parameters() if p.grad is not None]
+    for tensor in gradients + [tensor for state in states for tensor in tensors_of(state).values()]:
+        if tensor.is_floating_point():
+            tensor.nan_to_num_(0.0, 0.0, 0.0)
 
 
 def copy_the_first(
     optimizers: Iterable[Any], model: nn.Module, group: ProcessGroup, device: torch.device
 ) -> None:
-    """Give all ranks the states of the group's first. One that some rank lacks starts anew."""
+    """Give all ranks the states of the group's first. One that some rank lacks starts anew.
+
+    Of two optimizers of a parameter, the later has replaced the earlier.
+    """
     holders = {p: optimizer for optimizer in optimizers for p in optimizer.state}
     states: dict[Any, Any] = {
         p: holders[p].state[p] if p in holders else {} for p in model.parameters()

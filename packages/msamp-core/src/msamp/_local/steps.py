@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import warnings
+import weakref
 from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -30,6 +31,7 @@ from msamp.optim import _convert, _shards
 FORMAT_VERSION = 1
 _COUNTS = "steps", "started", "synced_at", "turns"
 _MARK = "_msamp_local_steps"
+_handles: "weakref.WeakSet[LocalSteps]" = weakref.WeakSet()
 
 
 def local_steps(
@@ -115,6 +117,9 @@ class LocalSteps:
             self._undo.enter_context(
                 module.register_load_state_dict_pre_hook(OwnHook(self._note_load))
             )
+            self._undo.enter_context(module.register_state_dict_pre_hook(OwnHook(_expect_a_load)))
+        _handles.add(self)
+        self._undo.callback(_handles.discard, self)
         vars(model)[_MARK] = _Mark()
         self._undo.callback(vars(model).pop, _MARK)
         self._start()
@@ -125,8 +130,7 @@ class LocalSteps:
         if not self._is_on:
             return
         with torch.inference_mode(False), torch.no_grad():
-            self._take_in_loads()
-            self._clock.catch_up()
+            self._settle()
             self._exchanges.sync()
             if self._has_thawed():
                 self._start_from_the_mean()
@@ -137,23 +141,35 @@ class LocalSteps:
 
         All get the first island's optimizer state, or their weights would drift apart.
         """
-        if self._is_on:
-            self._end()
+        if not self._is_on:
+            return
+        self._end()
+        own = list(self._clock.optimizers)
+        is_cut = any(hasattr(optimizer, "process_group") for optimizer in own)
+        if (group := self._islands.between if is_cut else self._holders) is not None:
             with torch.no_grad():
-                own = list(self._clock.optimizers)
-                optimizers.copy_the_first(own, self._model, self._holders, self._device)
+                optimizers.copy_the_first(own, self._model, group, self._device)
+        if self._clock.may_be_scaled:
+            warnings.warn(
+                "msamp: the islands' loss scalers may differ by now, and the replicas would drift "
+                "apart: load the first rank's scaler.state_dict() on every rank",
+                stacklevel=2,
+            )
 
     @torch.no_grad()
     def state_dict(self) -> dict[str, Any]:
-        """Return this rank's state, with its share of its island's weights, on the host."""
+        """Return this rank's state, with its share of its island's weights, on the host.
+
+        Call it on every rank, between steps.
+        """
         if not self._is_on:
             return {"version": FORMAT_VERSION}
+        self._settle()
         (exchanges := self._exchanges).wait()
         state = {
             "layout": self._layout(),
             "trained": self._trained,
             **{name: getattr(exchanges, name) for name in _COUNTS},
-            "owed": self._clock.owed,
             "draws": exchanges.seeds.draws,
             "fragments": [[f.read(), f.anchor, f.momentum] for f in exchanges.fragments],
             "under_way": [list(each) for each in exchanges.under_way],
@@ -173,12 +189,13 @@ class LocalSteps:
         if not self._is_on:
             return
         own = _checkpoints.own_part(state)
-        fits = torch.tensor(int(own.get("layout") == self._layout()), device=self._device)
-        dist.all_reduce(fits, dist.ReduceOp.MIN, self._islands.everyone)
-        if own and not fits:
+        started = own["started"] if own.get("layout") == self._layout() else -1
+        bounds = torch.tensor([started, -started], device=self._device)
+        dist.all_reduce(bounds, dist.ReduceOp.MIN, self._islands.everyone)
+        if not (fits := 0 <= bounds[0] == -bounds[1]) and len(state) > 1:
             warnings.warn(
-                "msamp: this state of local steps is from other ranks or settings, so the outer "
-                "momentum, the residuals and the warm-up start anew",
+                "msamp: this state of local steps is from other ranks or settings, or from unlike "
+                "steps, so the outer momentum, the residuals and the warm-up start anew",
                 stacklevel=2,
             )
         self._loaded, self._is_fresh = own if fits else None, True
@@ -189,6 +206,11 @@ class LocalSteps:
         self.sync()
         self._is_on = False
         self._undo.close()
+
+    def _settle(self) -> None:
+        """Another island would wait for the exchanges of a step that this one has skipped."""
+        self._take_in_loads()
+        self._clock.catch_up(is_between_steps=True)
 
     def _prepare(self) -> None:
         self._islands.check_wrappers()
@@ -255,7 +277,7 @@ class LocalSteps:
         exchanges, self._trained, self._clock.owed = (
             self._exchanges,
             state["trained"],
-            state["owed"],
+            0,
         )
         arrived = [Exchange(*each) for each in on(self._device, state["under_way"])]
         exchanges.begin(self._fragments(), arrived)
@@ -271,7 +293,7 @@ class LocalSteps:
             buffer.copy_(saved)
 
     def _heal(self) -> None:
-        optimizers.clear_what_is_not_finite(self._clock.optimizers)
+        optimizers.clear_what_is_not_finite(self._clock.optimizers, self._model)
 
     def _layout(self) -> list[Any]:
         place = dist.get_rank(), dist.get_world_size(), self._islands.leader, self._islands.shares
@@ -303,6 +325,16 @@ class LocalSteps:
             if name not in module._non_persistent_buffers_set and not _shards.is_sharded(buffer)
         )
         return list(dict.fromkeys(saved))
+
+
+def _expect_a_load(*arguments: object) -> None:
+    """torch.distributed.checkpoint writes into a state dict, before any hook of the model's."""
+    _checkpoints.before_each_load(_note_load_everywhere)
+
+
+def _note_load_everywhere(planner: object, stored: object) -> None:
+    for handle in _handles:
+        handle._note_load()
 
 
 class _Mark:

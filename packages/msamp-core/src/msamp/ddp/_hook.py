@@ -192,7 +192,7 @@ class FP8HookState:
         if self._search is not None:
             raise ValueError(
                 "with int2, this FP8HookState needs model= to find the embeddings and the head: "
-                "a compiled forward, or a direct call of it, has hidden the wrapper"
+                "it sees no wrapper from inside another hook, or in a compiled or direct forward"
             )
         if self._last_bucket is None or index <= self._last_bucket:
             self._step += 1

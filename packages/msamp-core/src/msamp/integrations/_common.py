@@ -13,7 +13,8 @@ from torch import nn
 
 from msamp import _checkpoints
 from msamp._formats import Recipe
-from msamp._local import optimizers, steps
+from msamp._local import steps
+from msamp._local.optimizers import parameters_of, tensors_of
 from msamp._policy.patterns import Patterns, listed
 from msamp._policy.switch import Switch
 from msamp._switch.enable import Handle, decisions, enable
@@ -65,15 +66,16 @@ class Switching:
             self.handle.load_state_dict(saved)
 
     def _take_local_steps(
-        self, model: nn.Module, optimizer: Any, trainer: Any, *methods: str
+        self, model: nn.Module, optimizers: list[Any], trainer: Any, *methods: str
     ) -> None:
         """Sync before each of the trainer's methods that read the model, until training ends."""
         if self._local_options is None:
             return
-        if not (local := steps.local_steps(model, optimizer, **self._local_options))._is_on:
+        last: Any = optimizers[-1] if optimizers else None
+        if not (local := steps.local_steps(model, last, **self._local_options))._is_on:
             return
         self._local = local
-        self._optimizer, self._undo = _convert.unwrapped(optimizer), ExitStack()
+        self._optimizers, self._undo = [*map(_convert.unwrapped, optimizers)], ExitStack()
         self._undo.callback(local._end)
         for name in methods if trainer is not None else ():
             vars(trainer)[name] = _after(local.sync, getattr(trainer, name))
@@ -94,7 +96,7 @@ class Switching:
         if self._local is not None:
             # Each island's optimizer has a state of its own, and a trainer saves only one.
             inner = {
-                key: each.detach().cpu() for key, each in _state_tensors(self._optimizer).items()
+                key: each.detach().cpu() for key, each in _state_tensors(self._optimizers).items()
             }
             state |= {"local_steps": self._local.state_dict(), "optimizer": inner}
         if _checkpoints.own_part(state).get("residuals") or self._local is not None:
@@ -109,18 +111,19 @@ class Switching:
         if self._local is not None:  # All ranks call it, also one whose file is missing.
             self._local.load_state_dict(state.get("local_steps", {"version": steps.FORMAT_VERSION}))
             self._local._take_in_loads()  # The weights are here, so a later load is of others.
-            for key, tensor in _state_tensors(self._optimizer).items():
+            for key, tensor in _state_tensors(self._optimizers).items():
                 if (
                     saved := state.get("optimizer", {}).get(key)
                 ) is not None and saved.shape == tensor.shape:
                     tensor.copy_(saved)
 
 
-def _state_tensors(optimizer: Any) -> dict[str, torch.Tensor]:
+def _state_tensors(optimizers: list[Any]) -> dict[str, torch.Tensor]:
+    states = (each.state.get(p, {}) for each in optimizers for p in parameters_of(each))
     return {
         f"{index} {name}": tensor
-        for index, parameter in enumerate(optimizers.parameters_of(optimizer))
-        for name, tensor in optimizers.tensors_of(optimizer.state.get(parameter, {})).items()
+        for index, state in enumerate(states)
+        for name, tensor in tensors_of(state).items()
     }
 
 

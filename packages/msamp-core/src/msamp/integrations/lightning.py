@@ -26,12 +26,8 @@ class FP8Callback(Switching, Callback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         """By now the model is wrapped, and every kind of checkpoint has been loaded."""
         self._switch_on(trainer.strategy.model, self._loaded)
-        self._take_local_steps(
-            trainer.strategy.model,
-            trainer.optimizers[-1] if trainer.optimizers else None,
-            trainer,
-            "save_checkpoint",
-        )
+        model = trainer.strategy.model
+        self._take_local_steps(model, trainer.optimizers, trainer, "save_checkpoint")
         if self._local is not None:
             # With two optimizers, one may step while the other's graph still needs the weights.
             self._local._clock.waits = True

@@ -43,7 +43,7 @@ class FP8Callback(Switching, TrainerCallback, ExportableState):
             self._say_that_weights_stay_exact(model)
         else:
             self._switch_on(model, saved)
-        self._take_local_steps(model, kwargs["optimizer"], trainer, "evaluate", "save_model")
+        self._take_local_steps(model, [kwargs["optimizer"]], trainer, "evaluate", "save_model")
         if state.global_step:
             self._load_own(
                 next(filter(None, _locals_of_the_trainer("resume_from_checkpoint")), None)

@@ -31,6 +31,11 @@ class LowBit(LBOptimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         self._take_back()
+        if vars(self).pop("_has_missed_a_load", False):
+            raise RuntimeError(
+                "a checkpoint was loaded into a copy of a low-bit state, which has not "
+                "changed the optimizer: pass it to set_state_dict or load_state_dict"
+            )
         with torch.no_grad():
             self._update()
         return loss
@@ -61,7 +66,7 @@ class LowBit(LBOptimizer):
                         states[parameter] = self._states.loaded(
                             saved["state"][key], parameter, group
                         )
-            vars(self).pop("_lent", None)
+            vars(self).update(_lent={}, _has_missed_a_load=False)
             return {"state": {}, "param_groups": groups}
 
         with (
@@ -111,12 +116,10 @@ class LowBit(LBOptimizer):
         for parameter, (stamp, copy, group) in vars(self).pop("_lent", {}).items():
             if _stamp(copy["step"]) == stamp:
                 continue
-            if len(copy) == 1:
-                raise RuntimeError(
-                    "a checkpoint was loaded into a copy of a low-bit state, which has not "
-                    "changed the optimizer: pass it to set_state_dict or load_state_dict"
-                )
-            self.state[parameter] = self._states.loaded(copy, parameter, group)
+            if len(copy) > 1:
+                self.state[parameter] = self._states.loaded(copy, parameter, group)
+            else:  # Only a step raises, since set_state_dict itself may ask for the state.
+                vars(self)["_has_missed_a_load"] = True
 
     @torch.inference_mode(False)
     @torch.no_grad()
