@@ -24,7 +24,7 @@ check-install: dist
 	PYTHON=$(PYTHON) tests/check-install
 
 soak: $(VENV)/.tox
-	PYTEST_ADDOPTS='-m soak -rP --timeout 1800' $(VENV)/bin/tox run -e core,kernels,sanitize,deepspeed
+	PYTEST_ADDOPTS='-m soak -rP --timeout 1800' $(VENV)/bin/tox run -e core,kernels,sanitize,deepspeed,megatron
 
 # Installs and builds nothing, so it works offline, with a Python that has torch and pytest.
 gpu-check:

@@ -28,9 +28,11 @@ def _describe(path, value):
         yield path + (_parameters(value) if inspect.isfunction(value) else "")
         return
     yield path + (_parameters(value.__init__) if "__init__" in vars(value) else "")
-    for name in vars(value):
-        # Inherited names are the base's promise. torch also patches `step` into subclasses.
-        if not name.startswith("_") and not any(hasattr(base, name) for base in value.__bases__):
+    # Inherited names are a public base's promise. torch also patches `step` into subclasses.
+    hidden = [base for base in value.__bases__ if base.__module__.startswith("msamp.optim._")]
+    public = [base for base in value.__mro__[1:] if base not in hidden]
+    for name in {name for each in (value, *hidden) for name in vars(each)}:
+        if not name.startswith("_") and not any(name in vars(base) for base in public):
             yield from _describe(f"{path}.{name}", getattr(value, name))
 
 

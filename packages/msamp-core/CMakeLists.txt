@@ -34,8 +34,8 @@ endif()
 
 if(MSAMP_SANITIZE)
   set(SANITIZERS -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
-  # Flattened loops with every access checked take minutes to compile.
-  target_compile_options(_C PRIVATE ${SANITIZERS} -O1 -g1 -fno-inline)
+  # Optimising loops with every access checked takes longer than their tests do.
+  target_compile_options(_C PRIVATE ${SANITIZERS} -O0 -g1)
   target_link_options(_C PRIVATE ${SANITIZERS})
 endif()
 

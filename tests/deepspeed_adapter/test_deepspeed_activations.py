@@ -29,7 +29,7 @@ def _meets_the_bounds(name, options):
     [
         (2, "experts", {}),
         (2, "pipeline", {}),
-        (4, "experts", {}),
+        pytest.param(4, "experts", {}, marks=pytest.mark.soak),
         (4, "experts", {"stage": 0}),
     ],
     ids=str,

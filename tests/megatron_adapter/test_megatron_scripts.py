@@ -8,7 +8,10 @@ from commands import behind_a_link, script
 
 @pytest.mark.parametrize(
     ("size", "options", "kinds"),
-    [(2, "--tp=2", ["tensor_parallel"]), (4, "--tp=1 --pp=2 --ep=2", ["pipeline", "experts"])],
+    [
+        (2, "--tp=2", ["tensor_parallel"]),
+        pytest.param(4, "--tp=1 --pp=2 --ep=2", ["pipeline", "experts"], marks=pytest.mark.soak),
+    ],
 )
 def test_the_example_learns_with_half_the_bytes(size, options, kinds):
     output = script("examples/megatron_gpt.py", "--steps=10", *options.split(), ranks=size)

@@ -22,7 +22,9 @@ def row(table, name):
     return [float(number) for number in re.findall(r"\d+\.\d+", line)]
 
 
-@pytest.mark.parametrize("launched", [False, True], ids=["local ranks", "launched"])
+@pytest.mark.parametrize(
+    "launched", [False, pytest.param(True, marks=pytest.mark.soak)], ids=["local ranks", "launched"]
+)
 def test_the_demo_trains_and_compares(tmp_path, launched):
     (path := tmp_path / "my [notes].txt").write_text(TEXT)
     options = ["--format", "INT8"] if launched else ["--text", path]

@@ -38,7 +38,12 @@ def _meets_the_bounds(name, options):
     [
         (2, "tensor_parallel", {}),
         (2, "tensor_parallel", {"sequence_parallel": True}),
-        (2, "tensor_parallel", {"sequence_parallel": True, "compiler": "aot_eager"}),
+        pytest.param(
+            2,
+            "tensor_parallel",
+            {"sequence_parallel": True, "compiler": "aot_eager"},
+            marks=pytest.mark.soak,
+        ),
         (2, "pipeline", {"schedule": "ScheduleGPipe"}),
         (2, "pipeline", {"schedule": "ScheduleInterleaved1F1B", "stages_a_rank": 2}),
         (3, "pipeline", {"schedule": "Schedule1F1B"}),

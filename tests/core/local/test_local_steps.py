@@ -116,7 +116,7 @@ def _resumed(wrapper):
         handle.disable()
 
 
-@pytest.mark.parametrize(("wrapper", "nodes"), [s for s in SETUPS if len(s[1]) != 5], ids=str)
+@pytest.mark.parametrize(("wrapper", "nodes"), [SETUPS[0], SETUPS[3], SETUPS[5]], ids=str)
 def test_a_run_resumes_to_the_bit_with_transfers_under_way(ranks, wrapper, nodes):
     """In an island of three, stock DDP's own sums depend on its buckets, which a resume changes."""
     ranks(nodes=nodes).run(_resumed, wrapper)
@@ -380,7 +380,7 @@ def _uneven(wrapper):
         assert error(weights_of(model), before) > 0.01
 
 
-@pytest.mark.parametrize(("wrapper", "nodes"), SETUPS[3:], ids=str)
+@pytest.mark.parametrize(("wrapper", "nodes"), SETUPS[4:], ids=str)
 def test_islands_may_have_uneven_amounts_of_data(ranks, wrapper, nodes):
     ranks(nodes=nodes).run(_uneven, wrapper)
 

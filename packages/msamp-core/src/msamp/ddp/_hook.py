@@ -178,7 +178,8 @@ class FP8HookState:
         if self._switch is None:
             return str(index) if self.error_feedback else None
         switch, name = self._names.get(parameter) or (self._switch, str(index))
-        if not (switch.feeds(name) and self._switch.may_feed):
+        is_possible = self.recipe.error_feedback or switch.residuals.chosen  # A quick way out.
+        if not (is_possible and switch.feeds(name) and self._switch.may_feed):
             return None
         return name if switch is self._switch else f"{name} {index}"
 
