@@ -3,9 +3,11 @@
 Rank 0 prints the last loss, and the bytes that have left its node.
 """
 
+import copy
 import json
 import math
 import os
+import pickle
 import sys
 import tempfile
 import time
@@ -62,13 +64,17 @@ def sums_on_each_rank(model):
 def by_hand():
     dist.init_process_group("gloo")
     model, reference = Model(), None
-    if KIND == "fsdp1":
+    if KIND == "copy on rank 0" and dist.get_rank() == 0:
+        model.kept = [Model()]
+    if KIND.endswith("beside a copy"):
+        reference = copy.deepcopy(model)
+    if KIND.startswith("fsdp1"):
         policy = torch.distributed.fsdp.wrap.ModuleWrapPolicy([nn.Sequential])
         cpu = torch.device("cpu")
         model = FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=cpu)
-    elif KIND in ("fsdp2", "reference"):
+    elif KIND.startswith(("fsdp2", "reference", "copy")):
         model = sharded(model)
-        reference = sharded(Model()).eval() if KIND == "reference" else None
+        reference = sharded(Model()).eval() if KIND == "reference" else reference
     else:
         model = DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
@@ -87,9 +93,13 @@ def by_hand():
         "loss": loss.item(),
         "seconds": (time.perf_counter() - half_way) / (STEPS - STEPS // 2),
     }
-    if KIND == "saving":
-        if dist.get_rank() == 0:
+    if KIND in ("saving", "pickling"):
+        if dist.get_rank() == 0 and KIND == "saving":
             found["saved"] = sum_of(model.module.state_dict().values())
+        elif dist.get_rank() == 0:
+            pickled = pickle.dumps(model.module)
+            assert b"msamp" not in pickled
+            found["saved"] = sum_of(pickle.loads(pickled).parameters())
         dist.barrier()
         found["sums"] = sums_on_each_rank(model)
     return found

@@ -36,8 +36,82 @@ def test_the_summary_has_the_bytes_saved_and_what_stayed_exact(kind):
     assert said.count("rank 0 sent") == 1
 
 
-def test_a_model_that_a_reference_scores_keeps_exact_weights():
-    assert "which saved" in _printed(*RUN, SCRIPT, "reference", 2)[1]
+@pytest.mark.parametrize(
+    "kind", ["reference", "fsdp1 beside a copy", "fsdp2 beside a copy", "copy on rank 0"]
+)
+def test_a_model_that_a_reference_may_score_keeps_exact_weights(kind):
+    _, said, _ = _printed(*RUN, SCRIPT, kind, 2, 64)
+    assert "which saved" in said
+    assert "weights stayed exact" in said
+
+
+def test_the_weights_option_overrules_that():
+    with pytest.raises(AssertionError, match=r"assert reference\("):
+        _printed(*RUN, "--weights", SCRIPT, "reference", 2, 64)
+
+
+OPENING = """
+import contextlib, pickle, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+inner = torch.nn.Sequential(torch.nn.Linear(64, 64))
+model = torch.nn.parallel.DistributedDataParallel(inner)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+def train(steps):
+    for _ in range(steps):
+        optimizer.zero_grad()
+        model(torch.randn(4, 64)).square().mean().backward()
+        optimizer.step()
+"""
+ENDING = """
+dist.all_gather(weights := [torch.empty(64, 64) for _ in "ab"], inner[0].weight.detach())
+assert torch.equal(*weights)
+dist.destroy_process_group()
+"""
+
+
+def _said_of(folder, body, *options):
+    (folder / "train.py").write_text(OPENING + body + ENDING)
+    return script(*RUN, *options, folder / "train.py", with_logs=True)
+
+
+def test_a_script_saves_a_stock_model_and_trains_on_rounded(tmp_path):
+    body = """
+train(1)
+for each in (inner, model, torch.nn.Sequential(inner)):
+    assert b"msamp" not in pickle.dumps(each)
+if hasattr(torch.jit, "script") and dist.get_rank() == 0:
+    assert torch.equal(torch.jit.script(inner)(x := torch.ones(64)), inner(x))
+train(9)
+"""
+    assert "in place of 166.4 kB, which saved 121.6 kB" in _said_of(tmp_path, body)
+
+
+def test_a_later_hook_of_the_script_takes_over(tmp_path):
+    body = """
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+train(3)
+model.register_comm_hook(None, fp16_compress_hook)
+train(3)
+assert torch.equal(inner[0].weight.grad, inner[0].weight.grad.half().float())
+"""
+    assert "took the place of msamp's" in _said_of(tmp_path, body)
+
+
+def test_options_that_the_scripts_own_switch_would_drop_are_refused(tmp_path):
+    with pytest.raises(AssertionError, match="switches msamp on itself, so --format"):
+        _said_of(tmp_path, "import msamp; msamp.enable(model); train(1)", "--exclude", "0")
+
+
+def test_compare_gives_up_under_join_also_in_an_exact_turn(tmp_path):
+    body = """
+train(9)
+for _ in range(3):
+    with model.join():
+        train(6 + 2 * dist.get_rank())
+"""
+    said = _said_of(tmp_path, body, "--compare")
+    assert "cannot take turns under DDP's join()" in said
+    assert "in place of 515.8 kB" in said  # All but the two steps of the exact turn.
 
 
 def test_audit_prints_the_table_and_the_format_counts():
@@ -85,7 +159,8 @@ def test_only_transfers_beside_which_nothing_runs_count_as_waiting():
 
 
 PROBE = """# é
-import atexit, pickle, sys
+import atexit, pickle, statistics, sys
+print(statistics.OWN)
 class Own: pass
 atexit.register(lambda: print(pickle.dumps(Own())))
 print(__name__, __file__, __spec__ and __spec__.name, sys.argv, sys.path[0], sorted(vars()))
@@ -105,6 +180,7 @@ fail()
 )
 def test_a_script_cannot_tell_it_from_python(tmp_path, words, error):
     (tmp_path / "probe.py").write_text(PROBE.format(error), encoding="utf-8-sig", newline="\r\n")
+    (tmp_path / "statistics.py").write_text("OWN = 1")
     plain, ours = (
         subprocess.run([sys.executable, *run, *words], cwd=tmp_path, capture_output=True, text=True)
         for run in ((), RUN)

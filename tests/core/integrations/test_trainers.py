@@ -130,6 +130,24 @@ def test_the_scripts_recipe_holds_when_the_trainer_restores_its_callbacks(ranks,
     )
 
 
+def _after_enable(folder):
+    from transformers import Trainer, TrainingArguments
+
+    from msamp.integrations.transformers import FP8Callback
+
+    msamp.enable(model := runs.llama(), msamp.Recipe("int2"), exclude="q_proj")
+    with runs.fresh_accelerate():
+        settings = TrainingArguments(**runs.arguments(folder, sharded=False), max_steps=1)
+        Trainer(model, settings, None, runs.TRAINING, callbacks=[FP8Callback()]).train()
+    why = {name.split(".")[-2]: each.gradient for name, each in msamp.decisions(model).items()}
+    assert why["q_proj"] == "excluded"
+    assert "8 bits" in why["embed_tokens"]
+
+
+def test_a_callback_with_no_arguments_keeps_what_enable_was_given(ranks, tmp_path):
+    ranks(2).run(_after_enable, str(tmp_path))
+
+
 def _the_manuals_example(folder):
     import peft
     import transformers

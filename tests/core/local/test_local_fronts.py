@@ -73,7 +73,7 @@ def test_lightning_may_have_two_optimizers_and_a_graph_that_outlives_a_step(rank
     ranks(2).run(_a_gan, tmp_path)
 
 
-@pytest.mark.parametrize("kind", ["saving", "checkpoint"])
+@pytest.mark.parametrize("kind", ["saving", "pickling", "checkpoint"])
 def test_run_syncs_for_a_rank_that_saves_alone(kind):
     options = "--local-steps", "4", "--warm-up", "6"
     words = "-m", "msamp", "run", *options, "tests/core/stock_script.py", kind, 10

@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from trainer_runs import fresh_accelerate
 
-from msamp.optim import LBAdamW
+from msamp.optim import LBAdamW, LBMuon
 
 NAMES = ("exp_avg", "exp_avg_sq")
 MASK = normal(20, 30, seed=7) > 0
@@ -171,3 +171,23 @@ def _skips(dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_a_step_that_the_scaler_skips_is_seen_as_skipped(ranks, dtype):
     ranks(2).run(_skips, dtype)
+
+
+@pytest.mark.parametrize("factor", [0.99, 0.999])
+@pytest.mark.parametrize("kind", ["default", "two bytes", "four bits", "muon"])
+def test_a_slow_decay_of_a_moment_adds_up(kind, factor):
+    weight = nn.Parameter(torch.zeros(64, 128))
+    first, second = {
+        "two bytes": (torch.uint8, torch.uint8),
+        "four bits": (torch.uint4, torch.uint4),
+    }.get(kind, (torch.uint8, torch.float16))
+    options = {"exp_avg_dtype": first, "exp_avg_sq_dtype": second}
+    optimizer = LBMuon([weight]) if kind == "muon" else LBAdamW([weight], **options)
+    for seed in range(5):
+        weight.grad = normal(64, 128, seed=seed) + 2
+        optimizer.step()
+    for name in ["momentum_buffer"] if kind == "muon" else NAMES:
+        start = (moment := _state(optimizer)[name]).mean().item()
+        for _ in range(100):
+            moment.mul_(factor)
+        assert moment.mean().item() / start == pytest.approx(factor**100, abs=0.02)

@@ -1,15 +1,17 @@
 """`msamp.enable` where the model's hooks are skipped, or its wrapper is shared or changed."""
 
 import copy
+import itertools
 import warnings
 
 import pytest
 import torch
 import torch.distributed as dist
-from checks import assert_replicated, normal
+from checks import assert_replicated, assert_same_bits, normal
 from torch import nn
 from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import parametrizations
 
 import msamp
 
@@ -40,6 +42,8 @@ def _frozen_for_a_while():
         model[0].requires_grad_(False)
         assert _compressed_in_step(ddp)
         disables and handle.disable()
+        assert bool(ddp._comm_hooks) != disables
+        assert not model[0].weight.requires_grad
         model[0].requires_grad_(True)
         assert bool(_compressed_in_step(ddp)) != disables
         assert_replicated(model[0].weight.grad)
@@ -47,6 +51,43 @@ def _frozen_for_a_while():
 
 def test_a_layer_that_is_frozen_for_a_while_is_still_reduced(ranks):
     ranks(2).run(_frozen_for_a_while)
+
+
+def _static_graph():
+    gradients = []
+    for switches in (False, True):
+        ddp = DistributedDataParallel(model := _Model(), static_graph=True)
+        handle = switches and msamp.enable(model)
+        for _ in range(3):
+            ddp(normal(2, 64)).sum().backward()
+            ddp.zero_grad()
+        handle and handle.disable()
+        with ddp.no_sync():
+            ddp(normal(2, 64, seed=dist.get_rank())).sum().backward()
+        ddp(normal(2, 64, seed=5)).sum().backward()
+        gradients.append(model[0].weight.grad)
+    assert_same_bits(*gradients)
+
+
+def test_a_static_graph_accumulates_right_after_disable(ranks):
+    ranks(2).run(_static_graph)
+
+
+def _reparametrized():
+    warnings.filterwarnings("ignore", ".*weight_norm")
+    changes = parametrizations.weight_norm, nn.utils.weight_norm, nn.utils.spectral_norm
+    for change, wrap in itertools.product(changes, (DistributedDataParallel, fully_shard)):
+        handle = msamp.enable(model := _Model(), exclude="0.weight")
+        change(model[0])
+        decisions = msamp.decisions(wrap(model))
+        why = {name: each.gradient for name, each in decisions.items() if "weight" in name}
+        assert why.pop("1.weight" if wrap is fully_shard else "module.1.weight") is None
+        assert set(why.values()) == {"excluded"}
+        handle.disable()
+
+
+def test_an_exclusion_follows_a_weight_into_its_parametrization(ranks):
+    ranks(2).run(_reparametrized)
 
 
 def _skipped_hooks():

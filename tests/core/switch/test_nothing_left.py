@@ -64,12 +64,10 @@ def test_disable_leaves_nothing(ranks, wrapper):
 
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:`torch.jit")
-def test_scripting_is_refused_by_name_until_disable():
+def test_a_model_that_is_switched_on_can_be_scripted():
     handle = msamp.enable(model := nn.Sequential(nn.Linear(4, 4)))
-    with pytest.raises(RuntimeError, match=r"torch\.jit\.script cannot take msamp"):
-        torch.jit.script(model)
-    handle.disable()
     assert error(torch.jit.script(model)(normal(2, 4)), model(normal(2, 4))) == 0
+    handle.disable()
 
 
 def _files_of_a_gradient():

@@ -23,6 +23,12 @@ def random_bits(seed: int, count: int, device: torch.device) -> Tensor:
     return hashed(torch.arange(count, device=device) + seed)
 
 
+def random_bits_of(values: Tensor) -> Tensor:
+    """Return random bits whose seed is the float32 values themselves, and so needs no saving."""
+    seed = hashed(values.view(torch.int32).long()).sum()
+    return hashed(torch.arange(values.numel(), device=values.device) + seed)
+
+
 def hashed(numbers: Tensor) -> Tensor:
     """The lowbias32 hash."""
     bits = numbers & MASK

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 from msamp._formats import FLOAT_DTYPES, FORMATS, Recipe, check_recipe
 from msamp._kernels.seeds import Seeds
@@ -79,7 +80,8 @@ class Switch:
         return other is None or (other.yields, self.serial) > (self.yields, other.serial)
 
     def excluded_in(self, model: nn.Module) -> set[tuple[nn.Module, str]]:
-        return self.excluded | patterns.match(model, self.patterns, "exclude", "ignore").parameters
+        named = self.excluded | patterns.match(model, self.patterns, "exclude", "ignore").parameters
+        return {each for module, name in named for each in _sources(module, name)}
 
     def rule(self, model: nn.Module) -> Decide:
         """Return the rule for `model` under this switch. A wrapper may hold other modules too."""
@@ -113,6 +115,21 @@ class Switch:
         if self.warns and reason != self.warned_of:
             self.warns, self.warned_of = False, reason
             warnings.warn(f"msamp compresses nothing of this model: {reason}", stacklevel=1)
+
+
+def _sources(module: nn.Module, name: str) -> list[tuple[nn.Module, str]]:
+    """Return the parameters of which a weight is now made, as after `weight_norm` or pruning."""
+    if parametrize.is_parametrized(module, name):
+        holder = module.get_submodule(f"parametrizations.{name}")
+        return [(each, own) for each in holder.modules() for own in _own_names(each)]
+    parts = [f"{name}_{part}" for part in ("orig", "g", "v")]
+    if name in module._parameters:
+        return [(module, name)]
+    return [(module, own) for own in _own_names(module) if own in parts] or [(module, name)]
+
+
+def _own_names(module: nn.Module) -> list[str]:
+    return [name for name, _ in module.named_parameters(recurse=False)]
 
 
 def switch_of(model: nn.Module) -> Switch | None:

@@ -8,7 +8,7 @@ a method skips forward hooks, so each optimizer step has another look.
 
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -73,7 +73,7 @@ class Watch:
         self.is_found = False
         if self not in module._forward_pre_hooks.values():
             module.register_forward_pre_hook(self)
-            vars(module)["__prepare_scriptable__"] = _refuse_to_script
+            vars(module)["__prepare_scriptable__"] = BeforeScript(module)
             if isinstance(module, DistributedDataParallel):
                 vars(module)["join_hook"] = BeforeJoin(module)
 
@@ -126,30 +126,33 @@ class Watch:
     def close(self) -> None:
         self.end_search()
         for module in self.roots:
-            hooks = module._forward_pre_hooks
-            for key in [key for key, hook in hooks.items() if hook is self]:
-                del hooks[key]
-            if not any(isinstance(hook, Watch) for hook in hooks.values()):
-                vars(module).pop("join_hook", None)
-                vars(module).pop("__prepare_scriptable__", None)
+            _unhook(module, [self])
 
 
-class BeforeJoin:
-    """Stands for DDP's `join_hook`. A rank with no batches runs no forward, yet needs the hook.
+class _Method:
+    """Stands in a module's attributes for one of its methods. Pickled models name each kind."""
 
-    Pickled models name this class.
-    """
-
-    def __init__(self, ddp: DistributedDataParallel) -> None:
-        self._ddp = weakref.ref(ddp)
-
-    def __call__(self, **options: Any) -> Any:
-        ddp: Any = self._ddp()
-        examine(ddp)
-        return type(ddp).join_hook(ddp, **options)
+    def __init__(self, module: nn.Module) -> None:
+        self._module: Any = weakref.ref(module)
 
     def __reduce__(self) -> Any:
-        return BeforeJoin, (self._ddp(),)
+        return type(self), (self._module(),)
+
+
+class BeforeJoin(_Method):
+    """DDP's `join_hook`. A rank with no batches runs no forward, yet needs the hook."""
+
+    def __call__(self, **options: Any) -> Any:
+        examine(ddp := self._module())
+        return type(ddp).join_hook(ddp, **options)
+
+
+class BeforeScript(_Method):
+    """TorchScript cannot take a `Watch`. A later wrapper or optimizer step finds the model anew."""
+
+    def __call__(self) -> Any:
+        _unhook(module := self._module(), _watches.values())
+        return module
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -271,11 +274,13 @@ def sharded_modules() -> list[nn.Module]:
     return list(getattr(states, "_module_state_mapping", ()))
 
 
-def _refuse_to_script() -> None:
-    """Pickled models name this function."""
-    raise RuntimeError(
-        "torch.jit.script cannot take msamp's hook: call the handle's disable() first"
-    )
+def _unhook(module: nn.Module, watches: Iterable[Watch]) -> None:
+    hooks, gone = module._forward_pre_hooks, list(watches)
+    for key in [key for key, hook in hooks.items() if hook in gone]:
+        del hooks[key]
+    if not any(isinstance(hook, Watch) for hook in hooks.values()):
+        vars(module).pop("join_hook", None)
+        vars(module).pop("__prepare_scriptable__", None)
 
 
 def _trains(optimizer: Any, model: nn.Module) -> bool:

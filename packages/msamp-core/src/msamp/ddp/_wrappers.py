@@ -1,7 +1,9 @@
 """Gives DistributedDataParallel the hook and takes it away, by DDP's private names."""
 
+import contextlib
 import warnings
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -123,11 +125,29 @@ def _remove_own_hook(ddp: Any) -> None:
     if (state := _state_of(ddp)) and state._switch is not None:
         rule.announce(ddp, None)
         state._running_sums = BucketSums()  # The old ones take their hooks off the parameters.
-        if _can_rebuild(ddp):
-            ddp._comm_hooks.clear()
-            _rebuild(ddp)
-        else:  # The hook has to stay, and makes stock all-reduces.
-            state._switch = Switch(gradients=False, yields=True, serial=-1)
+        # A new static graph would fail if its first iteration came under `no_sync`.
+        may_start_over = not (ddp.static_graph and state._indices)
+        with _frozen_as_when_wrapped(ddp, state):
+            if may_start_over and _can_rebuild(ddp):
+                ddp._comm_hooks.clear()
+                _rebuild(ddp)
+            else:  # The hook has to stay, and makes stock all-reduces.
+                state._switch = Switch(gradients=False, yields=True, serial=-1)
+
+
+@contextlib.contextmanager
+def _frozen_as_when_wrapped(ddp: Any, state: FP8HookState) -> Iterator[None]:
+    """DDP reduces what trained when it was made. The hook has seen which, if it has seen all."""
+    parameters = list(ddp.parameters())
+    knows = sum(id(p) in state._indices for p in parameters) == _count_reduced(ddp)
+    changed = [p for p in parameters if knows and p.requires_grad != (id(p) in state._indices)]
+    for parameter in changed:
+        parameter.requires_grad ^= True
+    try:
+        yield
+    finally:
+        for parameter in changed:
+            parameter.requires_grad ^= True
 
 
 def _hook_name(ddp: Any) -> str | None:
@@ -166,7 +186,11 @@ def _follow_dtypes(ddp: Any) -> None:
 
 def _can_rebuild(ddp: Any) -> bool:
     """A new reducer would never reduce a parameter that has been frozen for the time being."""
-    return bool(ddp._get_ddp_logging_data()["num_parameter_tensors"] == len(_reduced(ddp)[0]))
+    return _count_reduced(ddp) == len(_reduced(ddp)[0])
+
+
+def _count_reduced(ddp: Any) -> int:
+    return int(ddp._get_ddp_logging_data()["num_parameter_tensors"])
 
 
 def _reduced(ddp: Any) -> tuple[list[torch.Tensor], list[bool]]:

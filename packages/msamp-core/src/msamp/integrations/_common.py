@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import weakref
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -16,9 +17,11 @@ from msamp._formats import Recipe
 from msamp._local import steps
 from msamp._local.optimizers import parameters_of, tensors_of
 from msamp._policy.patterns import Patterns, listed
-from msamp._policy.switch import Switch
-from msamp._switch.enable import Handle, decisions, enable
+from msamp._policy.switch import Switch, switches_in
+from msamp._switch.enable import Handle, decisions, enable, put_on
 from msamp.optim import _convert
+
+_of_callbacks: "weakref.WeakSet[Switch]" = weakref.WeakSet()
 
 
 class Switching:
@@ -51,17 +54,27 @@ class Switching:
     def _switch_on(
         self, model: nn.Module, saved: Mapping[str, Any] | None, **changed: bool
     ) -> None:
+        defaults = Switching()._chosen
+        given = [name for name, value in self._chosen.items() if value != defaults[name]]
         if hasattr(type(model), "zero_optimization_stage") and decisions(model):
             # It is a DeepSpeed engine, whose config has switched compression on.
-            defaults = Switching()._chosen
-            if given := [name for name, value in self._chosen.items() if value != defaults[name]]:
+            if given:
                 raise ValueError(
                     f"under DeepSpeed, FP8Callback cannot apply its {' and '.join(given)}: set "
                     'them in the "msamp" section of the config, and give the callback no arguments'
                 )
             return
         options: dict[str, Any] = {**self._chosen, **changed}
-        self.handle = enable(model, Recipe(**options.pop("recipe")), **options)
+        own = {m: s for m, s in switches_in(model).items() if not (s.yields or s in _of_callbacks)}
+        if own and not given:  # The script has called `enable`, and those settings hold.
+            first = next(iter(own.values()))
+            excluded = {each for inner, switch in own.items() for each in switch.excluded_in(inner)}
+            weights = first.weights and options["weights"]
+            put_on(model, Switch(first.recipe, first.gradients, weights, first.patterns, excluded))
+            self.handle = Handle(model)
+        else:
+            self.handle = enable(model, Recipe(**options.pop("recipe")), **options)
+            _of_callbacks.add(self.handle._switch)
         if saved:
             self.handle.load_state_dict(saved)
 

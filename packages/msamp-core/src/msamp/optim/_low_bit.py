@@ -81,7 +81,7 @@ class LowBit(LBOptimizer):
 
     def set_moment(self, parameter: Tensor, name: str, values: Tensor) -> None:
         """Replace a moment with `values`, rounded to the storage that it has."""
-        self._stepped(parameter, name).write(name, _state.own_values(name, values, parameter))
+        self._stepped(parameter, name).change(name, _state.own_values(name, values, parameter))
 
     def _stepped(self, parameter: Tensor, name: str) -> Any:
         if name not in (names := self._states.NAMES):

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from msamp._kernels import moments
 from msamp._kernels.moments import Moment
+from msamp._kernels.seeds import random_bits_of
 
 NAMES = ("exp_avg", "exp_avg_sq")
 
@@ -30,13 +31,17 @@ class Moments:
             )
         return self.laid_out(moments.read_second(self.exp_avg_sq, self.like.numel()))
 
-    def write(self, name: str, values: Tensor) -> None:
-        """Round `values` into the storage that the moment has."""
+    def write(self, name: str, values: Tensor, random: Tensor | None = None) -> None:
+        """Round `values` into the storage that the moment has: to nearest without `random`."""
         first = flat = values.reshape(-1)
         if name == "exp_avg_sq":
             first = moments.read_first(self.exp_avg, self.exp_avg_sq, len(flat))
-            moments.write_second(self.exp_avg_sq, flat)
-        moments.write_first(self.exp_avg, self.exp_avg_sq, first)
+            moments.write_second(self.exp_avg_sq, flat, random)
+        moments.write_first(self.exp_avg, self.exp_avg_sq, first, random)
+
+    def change(self, name: str, values: Tensor) -> None:
+        """Write stochastically, so that a slow decay adds up."""
+        self.write(name, values, random_bits_of(values))
 
     def laid_out(self, flat: Tensor) -> Tensor:
         """Return flat values as the weight has its own: sharing their memory, if it can be."""
@@ -163,7 +168,7 @@ class MomentTensor(Tensor):
         ]
         changed = {(t.moments, t.which) for t in tree_leaves(written) if isinstance(t, cls)}
         for both, name in sorted(changed, key=lambda key: key[1], reverse=True):
-            both.write(name, decoded[both, name])
+            both.change(name, decoded[both, name])
         return written[0] if len(written) == 1 and isinstance(result, Tensor) else result
 
 

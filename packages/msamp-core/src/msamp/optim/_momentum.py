@@ -15,8 +15,8 @@ from torch import Tensor
 
 from msamp._formats import block_count
 from msamp._kernels.coded import SCALE_FLOOR
-from msamp._kernels.moments import Moment
-from msamp._kernels.seeds import derive, random_bits
+from msamp._kernels.moments import Moment, dither
+from msamp._kernels.seeds import derive, random_bits, random_bits_of
 from msamp.optim import _shards, _state
 from msamp.optim._moment_tensor import MomentTensor
 
@@ -53,6 +53,16 @@ class Momentum:
             noise.masked_fill_(old.sub_(blocks).abs_() > least[:, None], 0.5)
         rounded = scaled.add_(noise).floor_().clamp_(-_TOP, _TOP).nan_to_num_(0.0)
         codes.copy_(rounded.view(-1)[: len(codes)])
+
+    def change(self, name: str, values: Tensor) -> None:
+        """Write stochastically. So is each block's largest, which the scale would cut short."""
+        blocks = _blocks(values.reshape(-1))
+        random, top = random_bits_of(blocks), blocks.abs().amax(dim=1, keepdim=True)
+        scales = dither(top / torch.full_like(top, _TOP), random[: len(top), None] & 0xFFFF, 16)
+        blocks = blocks.where(
+            (blocks.abs() != top) | ~top.isfinite(), blocks.sign() * scales * _TOP
+        )
+        self.write(name, blocks.view(-1)[: values.numel()], int(random.sum()))
 
     def copied_to(self, device: torch.device) -> "Momentum":
         parts: Any = (part.to(device, copy=True) for part in self.momentum_buffer)  # type: ignore[union-attr]

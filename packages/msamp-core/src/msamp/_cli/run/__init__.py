@@ -26,6 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a parameter or module whose traffic stays exact; may be given several times",
     )
     parser.add_argument(
+        "--weights",
+        action=argparse.BooleanOptionalAction,
+        help="round the weights that FSDP gathers; default: unless there may be a reference model",
+    )
+    parser.add_argument(
         "--local-steps",
         type=arguments.count(10**6),
         metavar="N",
@@ -71,7 +76,7 @@ def run(args: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
         parser.error("--compare times rounding alone: leave out --local-steps")
     if args.warm_up and not args.local_steps:
         parser.error("--warm-up needs --local-steps")
-    models = Models(Recipe(args.format), args.exclude)
+    models = Models(Recipe(args.format), args.exclude, args.weights)
     comparison = Comparison(models) if args.compare else None
     local = Local(models, args.local_steps, args.warm_up) if args.local_steps else None
     with audit() if args.audit else contextlib.nullcontext() as report:

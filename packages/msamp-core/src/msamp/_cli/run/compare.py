@@ -8,13 +8,16 @@ import statistics
 import time
 import weakref
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from msamp import _stats
+from msamp._cli.run.methods import before
 from msamp._cli.run.summary import say
 from msamp._wire.guards import outside_compiler
 
@@ -60,12 +63,23 @@ class Comparison:
         """The first optimizer. Its steps are counted."""
         self._off: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
         self._profile: Any = None
-        self._sampling: int | None = None
+        self._sampled = ExitStack()
         self._start, self._has_spoken = _now(), False
         register_optimizer_step_post_hook(self._after_step)
+        before(DistributedDataParallel, "join_hook", self._give_up)
 
     def lines_at_exit(self) -> Iterator[str]:
         return iter(()) if self._has_spoken else self._lines()
+
+    def _give_up(self, ddp: DistributedDataParallel) -> None:
+        """Under `join()` ranks take unlike numbers of steps, and would switch at unlike moments."""
+        for model in [model for model in self._models.switches if model in self._off]:
+            self._models.turn(model, True)
+        self._off.clear()
+        self._sampled.close()
+        if not self._has_spoken and self._models.rank() == 0:
+            say(["--compare cannot take turns under DDP's join(). Training goes on, rounded."])
+        self._has_spoken = True
 
     @outside_compiler
     def _after_step(self, optimizer: Any, args: object, kwargs: object) -> None:
@@ -100,17 +114,16 @@ class Comparison:
             side.seconds.append(wall)
             side.waits += [] if on_gpu else [max(wall - busy, 0)]
         if place == _TURN - 2:
-            self._sampling = _stats.sampling()
+            self._sampled.callback(_stats.sample_stats, _stats.sampling())
             _stats.sample_stats(1)
             if on_gpu and not torch.autograd._profiler_enabled():
-                self._profile = torch.profiler.profile(
-                    activities=[torch.profiler.ProfilerActivity.CUDA]
-                ).__enter__()
+                self._profile = self._sampled.enter_context(
+                    torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+                )
         elif place == _TURN - 1:
-            _stats.sample_stats(self._sampling)
+            self._sampled.close()
             if (profile := self._profile) is not None:
                 self._profile = None
-                profile.__exit__(None, None, None)
                 kernels = (e for e in profile.events() if e.device_type.name == "CUDA")
                 spans = [(e.time_range.start, e.time_range.end, "nccl" in e.name) for e in kernels]
                 side.waits.append(exposed(spans) / 1e6)

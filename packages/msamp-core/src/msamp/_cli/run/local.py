@@ -1,7 +1,8 @@
 """`msamp run --local-steps`. The script never calls `sync()`, so this finds the moments for it.
 
-They are taking or loading a state dict, a forward in eval mode, and the end. The first three may
-come on one rank alone, so the ranks meet first. Those that wait for it in a barrier come too.
+They are copying or pickling the model, taking or loading a state dict, a forward in eval mode, and
+the end. All but the last may come on one rank alone, so the ranks meet first. Those that wait for
+it in a barrier come too.
 """
 
 import contextlib
@@ -16,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from msamp._cli.run.methods import before
@@ -36,6 +38,8 @@ class Local:
         self._handles: dict[nn.Module, LocalSteps] = {}
         self._meeting: Meeting | None = None
         register_optimizer_step_post_hook(self._after_step)
+        for kind in (nn.Module, DistributedDataParallel):
+            before(kind, "__getstate__", self._before_copy)
         barrier, destroy = dist.barrier, dist.destroy_process_group
 
         @functools.wraps(barrier)
@@ -98,6 +102,10 @@ class Local:
 
     def _before_forward(self, module: nn.Module, args: object) -> None:
         if not module.training and not torch.compiler.is_compiling():
+            self._sync_if_all_come()
+
+    def _before_copy(self, module: nn.Module) -> None:
+        if any(module is each for model in self._handles for each in (model, unwrapped(model))):
             self._sync_if_all_come()
 
     def _before_state_dict(self, module: nn.Module, prefix: str, keep_vars: bool) -> None:

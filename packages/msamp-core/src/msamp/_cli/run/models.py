@@ -1,7 +1,7 @@
 """Switches on each DDP and FSDP model of this process, just before it first computes.
 
 By then the script has wrapped it, and given it any hook or switch of its own. No hook of torch's
-tells of that moment, so this is the one place where msamp wraps methods of torch's classes.
+tells of that moment, so `run` is the one place where msamp wraps methods of torch's classes.
 """
 
 import os
@@ -14,7 +14,9 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from torch.nn.parallel import DistributedDataParallel
 
+from msamp._cli.run import copies
 from msamp._cli.run.methods import before
+from msamp._cli.run.references import References
 from msamp._formats import Recipe
 from msamp._policy import patterns
 from msamp._policy.switch import Switch, switches_in
@@ -22,11 +24,17 @@ from msamp._switch import watch
 from msamp._switch.enable import Handle, other_switch, put_on
 
 _LAUNCHERS = "LOCAL_RANK", "RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK"
+_HAS_A_HOOK = "The script has registered a communication hook, which took the place of msamp's"
+_HAS_A_REFERENCE = (
+    "FSDP's weights stayed exact, and are in none of these figures: the script holds another "
+    "model, which may be a reference. If it is none, pass --weights"
+)
 
 
 class Models:
-    def __init__(self, recipe: Recipe, exclude: Sequence[str]) -> None:
-        self.recipe, self._exclude = recipe, tuple(exclude)
+    def __init__(self, recipe: Recipe, exclude: Sequence[str], weights: bool | None) -> None:
+        self.recipe, self._exclude, self._weights = recipe, tuple(exclude), weights
+        self._references = References()
         self.switches: weakref.WeakKeyDictionary[nn.Module, Switch] = weakref.WeakKeyDictionary()
         """The models that this has switched on."""
         self.seen: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
@@ -35,14 +43,20 @@ class Models:
         """Why others were left as they are."""
         self._made: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._inside: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._own: weakref.WeakKeyDictionary[nn.Module, weakref.WeakSet[nn.Module]] = (
+            weakref.WeakKeyDictionary()
+        )
+        """The modules of each model that this has switched on."""
         self._is_launched = any(name in os.environ for name in _LAUNCHERS)
         self._rank = int(os.environ.get("RANK", "0").strip() or 0)
         for kind in (DistributedDataParallel, FullyShardedDataParallel):
             before(kind, "__init__", self._made.add)
         before(DistributedDataParallel, "_pre_forward", self._see)
         before(DistributedDataParallel, "join_hook", self._see)
+        before(DistributedDataParallel, "register_comm_hook", self._make_way)
         before(FullyShardedDataParallel, "forward", self._see)
         before(FSDPState, "_lazy_init", lambda state: [*map(self._see, state._modules)])
+        copies.leave_msamp_out(self._holds_ours)
 
     def rank(self) -> int:
         return dist.get_rank() if dist.is_initialized() else self._rank
@@ -56,6 +70,9 @@ class Models:
             put_on(model, self.switches[model])
         else:
             Handle(model).disable()
+
+    def _holds_ours(self, root: nn.Module) -> bool:
+        return any(module in own for own in self._own.values() for module in root.modules())
 
     def _see(self, model: nn.Module) -> None:
         if model in self._inside:
@@ -72,21 +89,28 @@ class Models:
             self.notes[f"This is {remedy}"] = None
         else:
             self.seen[model] = None
-            if switches_in(model):
-                return
-            wrappers = [m for m in (*self._made, *watch.sharded_modules()) if "_modules" in vars(m)]
-            if not self.switches:
-                patterns.match(nn.ModuleList([model, *wrappers]), self._exclude, "--exclude")
-            self.switches[model] = Switch(
-                self.recipe, weights=not _has_a_reference(wrappers), patterns=self._exclude
-            )
-            put_on(model, self.switches[model])
+            if not switches_in(model):
+                self._switch_on(model)
+            elif self.recipe != Recipe() or self._exclude or self._weights is not None:
+                raise ValueError(
+                    "this script switches msamp on itself, so --format, --exclude and --weights "
+                    "cannot apply: give those settings in the script"
+                )
 
+    def _switch_on(self, model: nn.Module) -> None:
+        wrappers = [m for m in (*self._made, *watch.sharded_modules()) if "_modules" in vars(m)]
+        if not self.switches:
+            patterns.match(nn.ModuleList([model, *wrappers]), self._exclude, "--exclude")
+        weights = self._weights is not False
+        if self._weights is None and self._references.may_score(model, wrappers):
+            weights, self.notes[_HAS_A_REFERENCE] = False, None
+        self.switches[model] = Switch(self.recipe, weights=weights, patterns=self._exclude)
+        self._own[model] = weakref.WeakSet(model.modules())
+        put_on(model, self.switches[model])
 
-def _has_a_reference(wrappers: list[nn.Module]) -> bool:
-    """Return whether a sharded model only scores another, which then must not be rounded alone."""
-    sharded = [each for each in wrappers if not isinstance(each, DistributedDataParallel)]
-    inner = {module for each in sharded for module in each.modules() if module is not each}
-    roots = [each for each in sharded if each not in inner]
-    trains = [each.training and any(p.requires_grad for p in each.parameters()) for each in roots]
-    return len(roots) > 1 and not all(trains)
+    def _make_way(self, ddp: DistributedDataParallel) -> None:
+        """DDP takes only one hook. While msamp registers its own, the wrapper has none."""
+        if ddp._comm_hooks and ddp in self.switches:
+            del self.switches[ddp]
+            Handle(ddp).disable()
+            self.notes[_HAS_A_HOOK] = None

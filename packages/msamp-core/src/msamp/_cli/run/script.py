@@ -43,6 +43,7 @@ def prepare(path: str | None, module: str | None, arguments: Sequence[str]) -> C
             sys.path[0] = folder
         elif folder == path:
             sys.path.insert(0, folder)
+        _forget_what_it_shadows(sys.path[0])
         try:
             body()
         except BaseException as error:
@@ -50,6 +51,14 @@ def prepare(path: str | None, module: str | None, arguments: Sequence[str]) -> C
             raise
 
     return start
+
+
+def _forget_what_it_shadows(folder: str) -> None:
+    """A script's own statistics.py comes before the standard library's, which torch has loaded."""
+    for own in pkgutil.iter_modules([folder]):
+        spec = getattr(sys.modules.get(own.name), "__spec__", None)
+        if spec and spec.has_location and own.name in sys.stdlib_module_names:
+            del sys.modules[own.name]
 
 
 def _execute(source: bytes, file: str, main: types.ModuleType) -> None:
