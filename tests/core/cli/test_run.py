@@ -86,6 +86,11 @@ train(9)
     assert "in place of 166.4 kB, which saved 121.6 kB" in _said_of(tmp_path, body)
 
 
+def test_a_module_beside_the_script_comes_before_the_standard_librarys(tmp_path):
+    (tmp_path / "statistics.py").write_text("print('my own')")
+    assert "my own" in _said_of(tmp_path, "import statistics")
+
+
 def test_a_later_hook_of_the_script_takes_over(tmp_path):
     body = """
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
@@ -159,8 +164,7 @@ def test_only_transfers_beside_which_nothing_runs_count_as_waiting():
 
 
 PROBE = """# é
-import atexit, pickle, statistics, sys
-print(statistics.OWN)
+import atexit, pickle, sys
 class Own: pass
 atexit.register(lambda: print(pickle.dumps(Own())))
 print(__name__, __file__, __spec__ and __spec__.name, sys.argv, sys.path[0], sorted(vars()))
@@ -180,7 +184,6 @@ fail()
 )
 def test_a_script_cannot_tell_it_from_python(tmp_path, words, error):
     (tmp_path / "probe.py").write_text(PROBE.format(error), encoding="utf-8-sig", newline="\r\n")
-    (tmp_path / "statistics.py").write_text("OWN = 1")
     plain, ours = (
         subprocess.run([sys.executable, *run, *words], cwd=tmp_path, capture_output=True, text=True)
         for run in ((), RUN)

@@ -57,7 +57,8 @@ def _forget_what_it_shadows(folder: str) -> None:
     """A script's own statistics.py comes before the standard library's, which torch has loaded."""
     for own in pkgutil.iter_modules([folder]):
         spec = getattr(sys.modules.get(own.name), "__spec__", None)
-        if spec and spec.has_location and own.name in sys.stdlib_module_names:
+        is_standard = spec and spec.has_location and own.name in sys.stdlib_module_names
+        if is_standard and spec != own.module_finder.find_spec(own.name, None):
             del sys.modules[own.name]
 
 
