@@ -64,15 +64,13 @@ def sums_on_each_rank(model):
 def by_hand():
     dist.init_process_group("gloo")
     model, reference = Model(), None
-    if KIND == "copy on rank 0" and dist.get_rank() == 0:
-        model.kept = [Model()]
     if KIND.endswith("beside a copy"):
         reference = copy.deepcopy(model)
     if KIND.startswith("fsdp1"):
         policy = torch.distributed.fsdp.wrap.ModuleWrapPolicy([nn.Sequential])
         cpu = torch.device("cpu")
         model = FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=cpu)
-    elif KIND.startswith(("fsdp2", "reference", "copy")):
+    elif KIND.startswith(("fsdp2", "reference")):
         model = sharded(model)
         reference = sharded(Model()).eval() if KIND == "reference" else reference
     else:

@@ -186,6 +186,24 @@ def test_a_hugging_face_config_gives_the_models_sizes(tmp_path, kind):
     assert found.active == pytest.approx(built.num_parameters() - idle, rel=0.002)
 
 
+@pytest.mark.parametrize(
+    ("kind", "within"), [("ernie4_5_moe", 0.001), ("llama4_text", 0.001), ("jamba", 0.04)]
+)
+def test_other_layouts_of_experts_are_counted(kind, within):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.for_model(kind)
+    with torch.device("meta"):
+        real = AutoModelForCausalLM.from_config(config).num_parameters()
+    assert model.of_config(config.to_dict()).parameters == pytest.approx(real, rel=within)
+
+
+def test_experts_that_it_cannot_count_are_refused():
+    dense = {"d_model": 64, "n_layers": 2, "n_heads": 2, "vocab_size": 9}
+    with pytest.raises(ValueError, match=r"not known \(moe_num_experts\)"):
+        model.of_config(dense | {"ffn_config": {"moe_num_experts": 16}})
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_reads_the_same_however_it_was_saved(tmp_path, encoding):
     (path := tmp_path / "my config.json").write_text(

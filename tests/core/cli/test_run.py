@@ -36,13 +36,29 @@ def test_the_summary_has_the_bytes_saved_and_what_stayed_exact(kind):
     assert said.count("rank 0 sent") == 1
 
 
-@pytest.mark.parametrize(
-    "kind", ["reference", "fsdp1 beside a copy", "fsdp2 beside a copy", "copy on rank 0"]
-)
+@pytest.mark.parametrize("kind", ["reference", "fsdp1 beside a copy", "fsdp2 beside a copy"])
 def test_a_model_that_a_reference_may_score_keeps_exact_weights(kind):
     _, said, _ = _printed(*RUN, SCRIPT, kind, 2, 64)
     assert "which saved" in said
     assert "weights stayed exact" in said
+
+
+HYBRID = """
+import copy, torch, torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicas", "shards"))
+torch.manual_seed(0)
+model, x = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Linear(64, 64)), torch.ones(64)
+exact, kept = model(x).detach(), dist.get_rank() == 0 and copy.deepcopy(model)
+assert torch.equal(fully_shard(model, mesh=mesh)(x), exact)
+dist.barrier()
+dist.destroy_process_group()
+"""
+
+
+def test_all_replicas_follow_one_rank_that_holds_a_copy(tmp_path):
+    (tmp_path / "train.py").write_text(HYBRID)
+    assert "weights stayed exact" in script(*RUN, tmp_path / "train.py", ranks=4, with_logs=True)
 
 
 def test_the_weights_option_overrules_that():
@@ -79,6 +95,9 @@ def test_a_script_saves_a_stock_model_and_trains_on_rounded(tmp_path):
 train(1)
 for each in (inner, model, torch.nn.Sequential(inner)):
     assert b"msamp" not in pickle.dumps(each)
+import copy, msamp
+inner.recipe = msamp.Recipe()
+assert copy.deepcopy(inner).recipe == vars(inner).pop("recipe")
 if hasattr(torch.jit, "script") and dist.get_rank() == 0:
     assert torch.equal(torch.jit.script(inner)(x := torch.ones(64)), inner(x))
 train(9)

@@ -106,3 +106,40 @@ def test_run_syncs_for_the_inner_module_and_at_an_exit(tmp_path, monkeypatch):
     (tmp_path / "train.py").write_text(EXITS)
     monkeypatch.setenv("PYTHONWARNINGS", "error:msamp: this rank saves")
     script("-m", "msamp", "run", "--local-steps", "30", tmp_path / "train.py")
+
+
+COPIES_LATE = """
+import copy, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1))
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+torch.manual_seed(rank := dist.get_rank())
+for step in range(4):
+    model(torch.randn(8)).backward()
+    optimizer.step()
+    if rank == 0 and step in (1, 2):
+        best = copy.deepcopy(model.module)
+dist.destroy_process_group()
+print(f"<{model.module.weight.sum().item()}>")
+"""
+
+
+def test_a_rank_that_has_ended_stays_for_one_that_saves_and_trains_on(tmp_path):
+    (tmp_path / "train.py").write_text(COPIES_LATE)
+    printed = script("-m", "msamp", "run", "--local-steps", "300", tmp_path / "train.py")
+    first, second = re.findall("<(.*?)>", printed)
+    assert first == second
+
+
+def test_a_rank_that_fails_does_not_stay(tmp_path):
+    ending = """
+import time
+time.sleep(300 * rank)
+try:
+    raise ValueError("its own error")
+finally:
+    dist.destroy_process_group()
+"""
+    (tmp_path / "train.py").write_text(COPIES_LATE.partition("    if rank == 0")[0] + ending)
+    with pytest.raises(AssertionError, match="its own error"):
+        script("-m", "msamp", "run", "--local-steps", "300", tmp_path / "train.py")

@@ -111,3 +111,10 @@ def _released_model():
 
 def test_a_model_that_0_2_0_pickled_keeps_its_switch(ranks):
     ranks(2).run(_released_model)
+
+
+def test_a_handle_that_0_2_0_pickled_with_its_model_works():
+    model = torch.load(ROOT / "tests/fixtures/model_with_handle_0.2.0.pt", weights_only=False)
+    assert model.handle.state_dict()["draws"] == 0
+    model.handle.disable()
+    assert "_msamp_switch" not in vars(model)

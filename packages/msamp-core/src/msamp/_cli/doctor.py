@@ -172,7 +172,9 @@ def _print(report: dict[str, Any]) -> None:
             facts.add_row("compression", f"off ({because}). MSAMP_COMPRESS=1 measures it anyway")
         for name, speed in report["speeds"].items():
             facts.add_row(name, _speed_text(speed))
-        facts.add_row("for msamp plan", f"--busbw {report['bus_bytes_per_second'] / 1e9:.3g}GB/s")
+        at = f"measured at {size_text(report['largest_size'])} values, and too low at a small size"
+        busbw = f"--busbw {report['bus_bytes_per_second'] / 1e9:.3g}GB/s"
+        facts.add_row("for msamp plan", f"{busbw} ({at})")
     console.print(facts)
     for problem in report["problems"]:
         console.print(f"Problem: {problem}", soft_wrap=True)
@@ -181,10 +183,12 @@ def _print(report: dict[str, Any]) -> None:
         for name, verdicts in report["collectives"].items():
             table.add_row(name, *(_verdict_text(verdicts[peer], report) for peer in _PEERS))
         console.print(table)
-        console.print(
-            "DDP, FSDP and the adapters apply min_numel to each parameter and send them in "
-            "buckets: keep its default there, and make the buckets at least this large."
-        )
+        verdicts = [each[peer] for each in report["collectives"].values() for peer in _PEERS]
+        if any(each["wins_from"] for each in verdicts):
+            console.print(
+                "DDP, FSDP and the adapters apply min_numel to each parameter and send them in "
+                "buckets: keep its default there, and make the buckets at least this large."
+            )
         console.print(_advice(report), soft_wrap=True)
     elif not report["problems"]:
         console.print(

@@ -214,6 +214,7 @@ class ShardedUnit:
         self.holds_rounded = False
         """Whether the last gather was for computing, and not exact."""
         self.shard_group: Any = getattr(group.mesh_info, "shard_process_group", None)
+        self.replica_group: Any = getattr(group.mesh_info, "replicate_process_group", None)
         self.has_custom_collectives = earlier is None and not (
             type(group._all_gather_comm) is DefaultAllGather
             and type(group._reduce_scatter_comm) is DefaultReduceScatter

@@ -56,14 +56,31 @@ def of_config(config: Any) -> Model:
     is_gated = "rms_norm_eps" in config or config.get("hidden_act") == "silu"
     a_unit = width * (3 if is_gated else 2)
     hidden = size("intermediate_size n_inner ffn_dim", 4 * width)
-    experts = size("num_local_experts num_experts n_routed_experts", 0)
-    sparse = max(layers - size("first_k_dense_replace", 0), 0) if experts > 1 else 0
+    experts = size("num_local_experts num_experts n_routed_experts moe_num_experts", 0)
+    if experts <= 1 and (unknown := _count_of_experts(config)):
+        raise ValueError(f"it has experts in a layout that is not known ({unknown})")
+    first = size("first_k_dense_replace moe_layer_start_index", 0)
+    every = size(
+        "decoder_sparse_step interleave_moe_layer_step expert_layer_period moe_layer_interval", 1
+    )
+    sparse = max(layers - first, 0) // max(every, 1) if experts > 1 else 0
     expert = size("moe_intermediate_size", hidden)
-    always = size("shared_expert_intermediate_size", size("n_shared_experts", 0) * expert)
+    hidden = size("intermediate_size_mlp", hidden)  # Llama 4's, which also has one shared expert.
+    common = size("n_shared_experts moe_num_shared_experts", "intermediate_size_mlp" in config)
+    always = size("shared_expert_intermediate_size", common * expert)
     table = size("vocab_size") * width
     embeddings = table * (1 if config.get("tie_word_embeddings", True) else 2)
     embeddings += size("n_positions", 0) * width
     dense = layers * attention + a_unit * ((layers - sparse) * hidden + sparse * always)
     parameters = embeddings + dense + sparse * experts * (a_unit * expert + width)
-    idle = sparse and sparse * max(experts - size("num_experts_per_tok"), 0) * a_unit * expert
+    idle = sparse and sparse * max(experts - size("num_experts_per_tok moe_k"), 0) * a_unit * expert
     return Model(parameters, embeddings, parameters - idle, parameters, layers)
+
+
+def _count_of_experts(config: dict[str, Any]) -> str | None:
+    """Return the name of a setting that seems to count several, also one level down."""
+    for part in (config, *(each for each in config.values() if isinstance(each, dict))):
+        for name, value in part.items():
+            if name.endswith("experts") and type(value) is int and value > 1:
+                return str(name)
+    return None

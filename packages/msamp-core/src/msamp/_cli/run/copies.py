@@ -7,6 +7,8 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from msamp._switch.watch import BeforeJoin, BeforeScript
+
 
 def leave_msamp_out(is_switched: Callable[[nn.Module], bool]) -> None:
     for kind in (nn.Module, DistributedDataParallel):
@@ -18,13 +20,18 @@ def leave_msamp_out(is_switched: Callable[[nn.Module], bool]) -> None:
 
 
 def _without_ours(state: dict[str, Any]) -> dict[str, Any]:
-    kept = {name: value for name, value in state.items() if not _is_ours(value)}
+    kept = {name: value for name, value in state.items() if not _is_a_mark(name, value)}
     for name, hooks in kept.items():
         if name == "_comm_hooks":
             kept[name] = [each for each in hooks if not _is_ours(each[1])]
         elif name.endswith("_hooks") and isinstance(hooks, OrderedDict):
             kept[name] = OrderedDict(each for each in hooks.items() if not _is_ours(each[1]))
     return kept
+
+
+def _is_a_mark(name: str, value: object) -> bool:
+    """The script's own attributes stay, also one that holds an optimizer of msamp's."""
+    return name.startswith("_msamp_") or isinstance(value, BeforeJoin | BeforeScript)
 
 
 def _is_ours(value: object) -> bool:

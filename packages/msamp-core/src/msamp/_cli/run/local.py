@@ -26,6 +26,7 @@ from msamp._local.steps import LocalSteps, local_steps
 from msamp._policy.exact import OwnHook
 from msamp._policy.meeting import Meeting
 from msamp._switch.watch import unwrapped
+from msamp._wire.calls import real_group
 from msamp._wire.guards import outside_compiler
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ class Local:
         self._models, self._every, self._warm_up, self._is_apart = models, every, warm_up, False
         self._handles: dict[nn.Module, LocalSteps] = {}
         self._meeting: Meeting | None = None
+        self._syncs = 0
         register_optimizer_step_post_hook(self._after_step)
         for kind in (nn.Module, DistributedDataParallel):
             before(kind, "__getstate__", self._before_copy)
@@ -58,7 +60,7 @@ class Local:
         @functools.wraps(destroy)
         def destroy_at_the_end(group: Any = None) -> None:
             if group in (None, dist.group.WORLD):
-                self._finish()
+                self._finish(sys.exc_info()[1])
             destroy(group)
 
         vars(dist).update(barrier=serving_barrier, destroy_process_group=destroy_at_the_end)
@@ -69,24 +71,48 @@ class Local:
         try:
             yield
         except SystemExit as end:
-            if not end.code and os.getpid() == process:
-                self._finish()
+            if os.getpid() == process:
+                self._finish(end)
             raise
-        self._finish()
+        self._finish(None)
 
-    def _finish(self) -> None:
-        """If the others have batches left, this island goes on to join their exchanges."""
-        if self._is_apart and self._meeting is not None:
+    def _finish(self, error: BaseException | None) -> None:
+        """Stay until all have ended. While others take steps, this island joins their exchanges.
+
+        It waits in the store, since one rank may go on alone for longer than a collective waits.
+        """
+        has_failed = error.code if isinstance(error, SystemExit) else error
+        if self._meeting is None or has_failed:
+            return
+        while not self._have_all_ended():
             self._meeting.all_come()
             self._sync()
+        dist.barrier()  # The store may be in a rank's process.
         self._handles, self._meeting = {}, None
+
+    def _have_all_ended(self) -> bool:
+        """Return False as soon as a rank has taken a step since the last sync."""
+        store, pause = self._store(), 1e-4
+        ended = not self._is_apart and store.add("ended", 1)
+        while not (self._is_apart or store.check(["apart"])):
+            if ended == dist.get_world_size():
+                return True
+            time.sleep(pause := min(2 * pause, 0.05))
+            ended = store.add("ended", 0)
+        return False
+
+    def _store(self) -> dist.Store:
+        world = real_group(None).get_group_store()
+        return dist.PrefixStore(f"msamp-run/{self._syncs}/", world)
 
     @outside_compiler
     def _after_step(self, optimizer: Any, args: object, kwargs: object) -> None:
         for model in [model for model in self._models.seen if model not in self._handles]:
             if not set(parameters_of(optimizer)).isdisjoint(model.parameters()):
                 self._begin(model, optimizer)
-        self._is_apart = bool(self._handles)
+        if self._handles and not self._is_apart:
+            self._is_apart = True
+            self._store().set("apart", "yes")
 
     def _begin(self, model: nn.Module, optimizer: Any) -> None:
         for module in {model, unwrapped(model)}:
@@ -129,6 +155,6 @@ class Local:
             )
 
     def _sync(self) -> None:
-        self._is_apart = False
+        self._is_apart, self._syncs = False, self._syncs + 1
         for handle in self._handles.values():
             handle.sync()

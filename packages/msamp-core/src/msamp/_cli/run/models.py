@@ -19,7 +19,7 @@ from msamp._cli.run.methods import before
 from msamp._cli.run.references import References
 from msamp._formats import Recipe
 from msamp._policy import patterns
-from msamp._policy.switch import Switch, switches_in
+from msamp._policy.switch import Switch, switch_of, switches_in
 from msamp._switch import watch
 from msamp._switch.enable import Handle, other_switch, put_on
 
@@ -72,7 +72,13 @@ class Models:
             Handle(model).disable()
 
     def _holds_ours(self, root: nn.Module) -> bool:
-        return any(module in own for own in self._own.values() for module in root.modules())
+        """The script may since have put on a switch of its own, which copies keep."""
+        return any(
+            module in own
+            for model, own in self._own.items()
+            if switch_of(watch.unwrapped(model)) in (None, self.switches.get(model))
+            for module in root.modules()
+        )
 
     def _see(self, model: nn.Module) -> None:
         if model in self._inside:
