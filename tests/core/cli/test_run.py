@@ -67,7 +67,7 @@ def test_the_weights_option_overrules_that():
 
 
 OPENING = """
-import contextlib, pickle, torch, torch.distributed as dist
+import pickle, torch, torch.distributed as dist
 dist.init_process_group("gloo")
 inner = torch.nn.Sequential(torch.nn.Linear(64, 64))
 model = torch.nn.parallel.DistributedDataParallel(inner)

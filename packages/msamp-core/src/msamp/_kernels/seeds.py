@@ -18,7 +18,7 @@ MASK = 0xFFFFFFFF
 FORMAT_VERSION = 1
 
 
-def random_bits(seed: int, count: int, device: torch.device) -> Tensor:
+def random_bits(seed: int | Tensor, count: int, device: torch.device) -> Tensor:
     """Return 32 random bits, as int64, for each of `count` values."""
     return hashed(torch.arange(count, device=device) + seed)
 
@@ -26,7 +26,7 @@ def random_bits(seed: int, count: int, device: torch.device) -> Tensor:
 def random_bits_of(values: Tensor) -> Tensor:
     """Return random bits whose seed is the float32 values themselves, and so needs no saving."""
     seed = hashed(values.view(torch.int32).long()).sum()
-    return hashed(torch.arange(values.numel(), device=values.device) + seed)
+    return random_bits(seed, values.numel(), values.device)
 
 
 def hashed(numbers: Tensor) -> Tensor:

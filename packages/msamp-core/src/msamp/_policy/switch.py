@@ -122,9 +122,9 @@ def _sources(module: nn.Module, name: str) -> list[tuple[nn.Module, str]]:
     if parametrize.is_parametrized(module, name):
         holder = module.get_submodule(f"parametrizations.{name}")
         return [(each, own) for each in holder.modules() for own in _own_names(each)]
-    parts = [f"{name}_{part}" for part in ("orig", "g", "v")]
     if name in module._parameters:
         return [(module, name)]
+    parts = [f"{name}_{part}" for part in ("orig", "g", "v")]
     return [(module, own) for own in _own_names(module) if own in parts] or [(module, name)]
 
 

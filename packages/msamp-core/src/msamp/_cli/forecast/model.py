@@ -57,7 +57,7 @@ def of_config(config: Any) -> Model:
     a_unit = width * (3 if is_gated else 2)
     hidden = size("intermediate_size n_inner ffn_dim", 4 * width)
     experts = size("num_local_experts num_experts n_routed_experts moe_num_experts", 0)
-    if experts <= 1 and (unknown := _count_of_experts(config)):
+    if experts <= 1 and (unknown := _key_of_experts(config)):
         raise ValueError(f"it has experts in a layout that is not known ({unknown})")
     first = size("first_k_dense_replace moe_layer_start_index", 0)
     every = size(
@@ -77,7 +77,7 @@ def of_config(config: Any) -> Model:
     return Model(parameters, embeddings, parameters - idle, parameters, layers)
 
 
-def _count_of_experts(config: dict[str, Any]) -> str | None:
+def _key_of_experts(config: dict[str, Any]) -> str | None:
     """Return the name of a setting that seems to count several, also one level down."""
     for part in (config, *(each for each in config.values() if isinstance(each, dict))):
         for name, value in part.items():
